@@ -1,0 +1,1 @@
+"""The `fs` command: parse, call, print."""

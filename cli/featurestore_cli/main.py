@@ -1,0 +1,31 @@
+"""The command list, and how errors end."""
+
+import signal
+import sys
+
+import typer
+
+from featurestore import FeatureStoreError, UsageError
+
+from . import demo, ingest, query
+
+# Commands import what they need when they run, so that --help is instant.
+app = typer.Typer(
+    help="From whole-slide images to a queryable feature store and trained models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, ingest.ingest, query.status, query.query, ingest.remove):
+    app.command()(command)
+
+
+def main() -> None:
+    # A scheduler's request to stop is handled like Ctrl-C: finished work is saved and workers are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except (FeatureStoreError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,140 @@
+"""Commands that read a store."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import featurestore
+from featurestore import UsageError
+
+from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption, parse_numbers
+from .output import counted, print_json, print_table
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_PREVIEW_VALUES = 4
+
+
+def status(
+    store: StoreOption = DEFAULT_STORE,
+    feature_set: SetOption = None,
+    slides: Annotated[bool, Option("--slides", help="List every slide.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what the store holds, and which slides failed."""
+    names = [feature_set] if feature_set else featurestore.list_sets(store)
+    reports = [_report(featurestore.open_store(store, name)) for name in names]
+    if as_json:
+        print_json(reports)
+        return
+    for number, report in enumerate(reports):
+        recipe = report["recipe"]
+        print("\n" * bool(number) + f"Set {report['feature_set']}, version {report['version']}")
+        print_table(
+            [
+                ("Encoder", f"{recipe['encoder'] or 'unknown'}, {recipe['width']} wide, {recipe['dtype']}"),
+                ("Slides", ", ".join(f"{count} {state}" for state, count in report["counts"].items())),
+                ("Patches", ", ".join(f"{n:,} at {m}×" for m, n in report["patches"].items()) or "none"),
+            ]
+        )
+        listed = [row for row in report["slides"] if slides or row["status"] != "done"]
+        if listed:
+            print()
+            print_table(
+                [(row["slide"], row["status"], row["reason"] or _describe(row)) for row in listed],
+                ("slide", "status", "detail"),
+            )
+
+
+def _report(store: "featurestore.Store") -> dict[str, Any]:
+    states = Counter(record.status for record in store.records.values())
+    patches: Counter[float] = Counter()
+    for record in store.records.values():
+        patches.update(dict(zip(record.magnifications, record.patches, strict=True)))
+    return {
+        "feature_set": store.name,
+        "version": store.version,
+        "recipe": asdict(store.recipe),
+        "counts": {state: states[state] for state in ("done", "empty", "failed")},
+        "patches": {f"{level:g}": patches[level] for level in sorted(patches)},
+        "slides": store.slides().to_pylist(),
+    }
+
+
+def _describe(row: dict[str, Any]) -> str:
+    patches = counted(sum(row["patches"]), "patch", "patches")
+    return f"{patches}, {row['mpp']:.4g} µm/px ({row['mpp_source']})" if row["mpp"] else patches
+
+
+def query(
+    slide: Annotated[
+        str, Argument(metavar="SLIDE", help="The slide's id: its file name less the extension.")
+    ],
+    store: StoreOption = DEFAULT_STORE,
+    feature_set: SetOption = None,
+    magnifications: Annotated[
+        str | None,
+        Option("--magnification", "--magnifications", "-m", metavar="M,M...", help="Default: all."),
+    ] = None,
+    region: Annotated[
+        str | None, Option(metavar="X,Y,W,H", help="Only patches that overlap this box of level-0 pixels.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Write all rows to a .parquet or .npz file."),
+    ] = None,
+    limit: Annotated[int | None, Option(min=0, help="Rows to print. Default: 10, or all as JSON.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print or save one slide's patches and features."""
+    if output and output.suffix not in (".parquet", ".npz"):
+        raise UsageError(f"--output must end in .parquet or .npz, unlike {output}.")
+    levels = parse_numbers(magnifications, "--magnification", "10,20") if magnifications else None
+    box = parse_numbers(region, "--region", "0,0,4096,4096", count=4) if region else None
+    opened = featurestore.open_store(store, feature_set)
+    if slide not in opened.placements:
+        slide = featurestore.slide_id(slide)
+    rows = opened.read_table(slide, levels, (box[0], box[1], box[2], box[3]) if box else None)
+    patches = counted(len(rows), "patch", "patches")
+    if output:
+        _save(rows, output)
+        print_json({"output": output, "patches": len(rows)}) if as_json else print(
+            f"Wrote {patches} to {output}."
+        )
+    elif as_json:
+        print_json(rows.slice(0, limit).to_pylist())
+    else:
+        shown = rows.slice(0, 10 if limit is None else limit).to_pylist()
+        print_table(map(_preview, shown), rows.column_names[1:])
+        print(f"{len(shown)} of {patches} of {slide}, each with {opened.recipe.width} features.")
+
+
+def _preview(row: dict[str, Any]) -> list[object]:
+    values = " ".join(f"{value:.3f}" for value in row["feature"][:_PREVIEW_VALUES])
+    return [
+        f"{row['magnification']:g}",
+        *(row[name] for name in "uvxy"),
+        f"{row['tissue']:.2f}",
+        f"{values} ...",
+    ]
+
+
+def _save(rows: "pa.Table", path: Path) -> None:
+    import numpy as np
+    import pyarrow.parquet as pq
+
+    if path.suffix == ".parquet":
+        pq.write_table(rows, path, use_dictionary=["slide"])
+        return
+    np.savez(
+        path,
+        features=featurestore.feature_matrix(rows),
+        magnification=rows["magnification"],
+        uv=np.column_stack([rows["u"], rows["v"]]),
+        xy=np.column_stack([rows["x"], rows["y"]]),
+        tissue=rows["tissue"],
+    )

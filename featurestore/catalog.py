@@ -1,0 +1,43 @@
+"""The `slides` table: what is known of each slide, and how it fared in each set."""
+
+from collections.abc import Iterable
+
+import lance
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .layout import Placement
+from .schema import IMAGE_COLUMNS, SLIDES_SCHEMA, SlideRecord
+
+FACT_COLUMNS = [name for name in SLIDES_SCHEMA.names if name not in IMAGE_COLUMNS]
+
+
+def read_facts(catalog: lance.LanceDataset, feature_set: str) -> pa.Table:
+    """Every record of a set, oldest first and without pictures, whether or not it is in force."""
+    return catalog.to_table(columns=FACT_COLUMNS, filter=pc.field("feature_set") == feature_set)
+
+
+def records_in_force(facts: pa.Table, placements: dict[str, Placement]) -> dict[str, SlideRecord]:
+    """One record a slide. The feature table decides what is done, so a record never runs ahead of it."""
+    records = {}
+    for row in facts.to_pylist():
+        placement = placements.get(row["slide"])
+        if placement.revision == row["revision"] if placement else row["status"] != "done":
+            records[row["slide"]] = SlideRecord(**row)
+    return records
+
+
+def read_images(catalog: lance.LanceDataset, revision: str) -> dict[str, bytes | None]:
+    found = catalog.to_table(columns=list(IMAGE_COLUMNS), filter=pc.field("revision") == revision)
+    return found.to_pylist()[0] if len(found) else dict.fromkeys(IMAGE_COLUMNS)
+
+
+def delete_revisions(catalog: lance.LanceDataset, revisions: Iterable[str]) -> None:
+    if listed := list(revisions):
+        catalog.delete(is_one_of("revision", listed))
+
+
+def is_one_of(column: str, texts: list[str]) -> str:
+    """An SQL condition in which the texts stay text."""
+    quoted = ", ".join("'" + text.replace("'", "''") + "'" for text in texts)
+    return f"{column} IN ({quoted})"

@@ -1,0 +1,78 @@
+"""Which rows of a feature set belong to which slide."""
+
+from dataclasses import dataclass, field
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.fragment import LanceFragment
+
+from .grid import z_order
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A run of rows within one fragment."""
+
+    fragment: LanceFragment
+    start: int
+    count: int
+
+    def read(self, columns: list[str] | None) -> lance.LanceScanner:
+        return self.fragment.scanner(columns=columns, offset=self.start, limit=self.count, batch_readahead=2)
+
+
+@dataclass
+class Placement:
+    """Where one slide's rows are: one whole fragment, unless another tool has rewritten the table."""
+
+    revision: str
+    extents: list[Extent] = field(default_factory=list)
+
+
+def place_slides(table: lance.LanceDataset) -> dict[str, Placement]:
+    """Our fragments name their slide in the manifest. Compacted ones do not, and are scanned for it."""
+    placements: dict[str, Placement] = {}
+
+    def add(slide: str, revision: str, extent: Extent) -> None:
+        placements.setdefault(slide, Placement(revision)).extents.append(extent)
+
+    for fragment in table.get_fragments():
+        described = fragment.metadata
+        if "slide" in described.metadata:
+            extent = Extent(fragment, 0, described.num_rows)
+            add(described.metadata["slide"], described.metadata["revision"], extent)
+            continue
+        owners = fragment.to_table(columns=["slide", "revision"])
+        runs = pc.run_end_encode(owners["slide"].combine_chunks())
+        ends = runs.run_ends.to_pylist()
+        for slide, start, end in zip(runs.values.to_pylist(), [0, *ends], ends, strict=False):
+            add(slide, owners["revision"][start].as_py(), Extent(fragment, start, end - start))
+    return placements
+
+
+class LevelIndex:
+    """The keys of one level of one slide, in Z-order. `rows` counts through the slide's extents."""
+
+    def __init__(self, columns: dict[str, np.ndarray], rows: np.ndarray) -> None:
+        codes = z_order(np.stack([columns["u"][rows], columns["v"][rows]], axis=1))
+        order = np.argsort(codes, kind="stable")
+        self.codes = codes[order]
+        self.rows = rows[order].astype(np.int32)
+        self.uvxy = np.stack([columns[name][self.rows] for name in "uvxy"], axis=1)
+        self.tissue = columns["tissue"][self.rows]
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.codes.nbytes + self.rows.nbytes + self.uvxy.nbytes + self.tissue.nbytes)
+
+
+def index_levels(placement: Placement) -> dict[float, LevelIndex]:
+    names = ["magnification", "u", "v", "x", "y", "tissue"]
+    keys = pa.concat_tables(extent.read(names).to_table() for extent in placement.extents)
+    columns = {name: keys[name].to_numpy() for name in names}
+    return {
+        level: LevelIndex(columns, np.flatnonzero(columns["magnification"] == level))
+        for level in sorted(pc.unique(keys["magnification"]).to_pylist())
+    }

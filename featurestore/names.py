@@ -1,0 +1,15 @@
+"""Slide ids from file names."""
+
+# Compound extensions come first, since the first match is the one removed.
+SLIDE_EXTENSIONS = (
+    ".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".ndpi", ".mrxs", ".scn",
+    ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".dcm",
+)  # fmt: skip
+
+
+def slide_id(file_name: str) -> str:
+    """The file name less one known slide extension. Inner dots, as in every TCGA name, stay."""
+    for extension in SLIDE_EXTENSIONS:
+        if file_name.lower().endswith(extension):
+            return file_name[: -len(extension)]
+    return file_name

@@ -1,0 +1,123 @@
+"""The columns of a feature set and of the `slides` table."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from .grid import Keys
+from .recipe import FORMAT_VERSION, Recipe
+
+FORMAT_KEY = b"featurestore.format"
+RECIPE_KEY = b"featurestore.recipe"
+IMAGE_COLUMNS = ("thumbnail", "mask")
+
+
+def patch_schema(recipe: Recipe) -> pa.Schema:
+    """A slide's embedded patches, before the store adds whose they are."""
+    return pa.schema(
+        [
+            ("magnification", pa.float64()),
+            ("u", pa.int32()),
+            ("v", pa.int32()),
+            ("x", pa.int32()),
+            ("y", pa.int32()),
+            ("tissue", pa.float32()),
+            ("feature", pa.list_(pa.type_for_alias(recipe.dtype), recipe.width)),
+        ]
+    )
+
+
+def set_schema(recipe: Recipe) -> pa.Schema:
+    columns = [("slide", pa.string()), *patch_schema(recipe), ("revision", pa.string())]
+    return pa.schema(columns, metadata={FORMAT_KEY: str(FORMAT_VERSION), RECIPE_KEY: recipe.to_json()})
+
+
+def patch_batch(
+    recipe: Recipe,
+    magnifications: NDArray[np.float64],
+    uv: Keys,
+    xy: NDArray[np.int64],
+    tissue: NDArray[np.float32],
+    features: NDArray[Any],
+) -> pa.RecordBatch:
+    vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), recipe.width)
+    return pa.record_batch([magnifications, *uv.T, *xy.T, tissue, vectors], schema=patch_schema(recipe))
+
+
+def feature_matrix(rows: pa.Table | pa.RecordBatch) -> NDArray[Any]:
+    """The `feature` column as an (n, d) array."""
+    column = rows["feature"]
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    return np.asarray(column.flatten()).reshape(-1, column.type.list_size)
+
+
+def new_revision() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideRecord:
+    """One row of `slides`. Its `revision` ties it to the feature rows that it describes."""
+
+    slide: str
+    feature_set: str
+    status: Literal["done", "empty", "failed"]
+    reason: str | None = None
+    magnifications: list[float] = field(default_factory=list)
+    patches: list[int] = field(default_factory=list)
+    absent_magnifications: list[float] = field(default_factory=list)
+    path: str | None = None
+    size_bytes: int | None = None
+    modified_ns: int | None = None
+    fingerprint: str | None = None
+    width_px: int | None = None
+    height_px: int | None = None
+    mpp: float | None = None
+    mpp_source: str | None = None
+    objective_power: float | None = None
+    base_footprint_px: float | None = None
+    vendor: str | None = None
+    reader: str | None = None
+    precision: str | None = None
+    revision: str = field(default_factory=new_revision)
+    thumbnail: bytes | None = field(default=None, repr=False)
+    mask: bytes | None = field(default=None, repr=False)
+
+
+SLIDES_SCHEMA = pa.schema(
+    [
+        ("slide", pa.string()),
+        ("feature_set", pa.string()),
+        ("status", pa.string()),
+        ("reason", pa.string()),
+        ("magnifications", pa.list_(pa.float64())),
+        ("patches", pa.list_(pa.int64())),
+        ("absent_magnifications", pa.list_(pa.float64())),
+        ("path", pa.string()),
+        ("size_bytes", pa.int64()),
+        ("modified_ns", pa.int64()),
+        ("fingerprint", pa.string()),
+        ("width_px", pa.int64()),
+        ("height_px", pa.int64()),
+        ("mpp", pa.float64()),
+        ("mpp_source", pa.string()),
+        ("objective_power", pa.float64()),
+        ("base_footprint_px", pa.float64()),
+        ("vendor", pa.string()),
+        ("reader", pa.string()),
+        ("precision", pa.string()),
+        ("revision", pa.string()),
+        ("thumbnail", pa.large_binary()),
+        ("mask", pa.large_binary()),
+    ],
+    metadata={FORMAT_KEY: str(FORMAT_VERSION)},
+)
+
+
+def records_table(records: list[SlideRecord]) -> pa.Table:
+    return pa.Table.from_pylist([vars(record) for record in records], SLIDES_SCHEMA)

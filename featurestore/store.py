@@ -1,0 +1,276 @@
+"""Reading one version of one feature set."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from cachetools import LRUCache
+from numpy.typing import ArrayLike, NDArray
+
+from . import catalog, tables
+from .bags import Bag, Children, Lookup
+from .errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
+from .grid import Keys, as_keys, child_keys, format_levels, z_order
+from .layout import LevelIndex, Placement, index_levels, place_slides
+from .pages import FeatureReader
+from .schema import SlideRecord, patch_batch, records_table
+
+INDEX_CACHE_BYTES = 768 << 20
+
+Region = tuple[float, float, float, float]
+
+
+def open_store(
+    location: tables.Location, feature_set: str | None = None, version: int | None = None
+) -> "Store":
+    """Open a feature set as it is now, or at an earlier `version`. The name is optional if there is one."""
+    return Store(location, feature_set, version)
+
+
+class Store:
+    """A snapshot: later writes do not change it. Safe in threads; pickles as location and version."""
+
+    def __init__(
+        self,
+        location: tables.Location,
+        feature_set: str | None = None,
+        version: int | None = None,
+        catalog_version: int | None = None,
+    ) -> None:
+        self.location = tables.store_folder(location)
+        self.name = tables.choose_set(self.location, feature_set)
+        self.table = tables.open_table(self.location, self.name, version)
+        self.recipe = tables.recipe_of(self.table)
+        self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE, catalog_version)
+        self._features = FeatureReader(self.table, self.recipe)
+        self._indexes: LRUCache[str, dict[float, LevelIndex]] = LRUCache(
+            INDEX_CACHE_BYTES, lambda levels: sum(level.size_bytes for level in levels.values())
+        )
+        self._index_lock = threading.Lock()
+
+    @property
+    def version(self) -> int:
+        return self.table.version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.location, self.name, self.version, self.catalog.version)
+
+    def __repr__(self) -> str:
+        return f"open_store({str(self.location)!r}, {self.name!r}, version={self.version})"
+
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        return place_slides(self.table)
+
+    @cached_property
+    def records(self) -> dict[str, SlideRecord]:
+        """What is known of each slide, without its pictures, in order of id."""
+        records = catalog.records_in_force(catalog.read_facts(self.catalog, self.name), self.placements)
+        # An earlier version can hold rows whose record has since been replaced.
+        for slide in self.placements.keys() - records.keys():
+            levels = self._index(slide)
+            records[slide] = SlideRecord(
+                slide=slide,
+                feature_set=self.name,
+                status="done",
+                magnifications=list(levels),
+                patches=[len(level.rows) for level in levels.values()],
+                revision=self.placements[slide].revision,
+            )
+        return dict(sorted(records.items()))
+
+    def slides(self) -> pa.Table:
+        """One row a slide: `slide`, `status` (done, empty or failed), `reason`, levels, scale and more."""
+        return records_table(list(self.records.values())).select(catalog.FACT_COLUMNS)
+
+    def record(self, slide: str) -> SlideRecord:
+        """A slide's row of `slides`, with its JPEG `thumbnail` and PNG `mask`."""
+        if slide not in self.records:
+            raise self._no_such_slide(slide)
+        images: dict[str, Any] = catalog.read_images(self.catalog, self.records[slide].revision)
+        return replace(self.records[slide], **images)
+
+    def magnifications(self, slide: str) -> list[float]:
+        return list(self._index(slide))
+
+    def footprint_px(self, slide: str, magnification: float) -> float:
+        """The side of one patch in level-0 pixels."""
+        self._level(slide, magnification)
+        base_px, base = self.records[slide].base_footprint_px, self.recipe.base_magnification
+        if base_px is None or base is None:
+            raise NotFoundError(f"The set {self.name!r} does not record how large {slide}'s patches are.")
+        return base_px * base / magnification
+
+    def keys(self, slide: str, magnification: float) -> Keys:
+        """The (u, v) of every patch of a level, in Z-order, without reading features."""
+        return self._level(slide, magnification).uvxy[:, :2].astype(np.int64)
+
+    def read(
+        self,
+        slide: str,
+        magnification: float,
+        uv: ArrayLike | None = None,
+        region: Region | None = None,
+    ) -> Bag:
+        """A whole level in Z-order, the keys `uv` in the order asked, or the patches that overlap `region`.
+
+        A region is (x, y, width, height) in level-0 pixels.
+        """
+        if uv is not None:
+            if region is not None:
+                raise UsageError("Give uv or region, not both.")
+            found = self.lookup([(slide, uv)], magnification)
+            return Bag(found.features, found.uv, found.xy, found.tissue)
+        level = self._level(slide, magnification)
+        chosen = slice(None) if region is None else self._overlapping(slide, magnification, region)
+        return Bag(*self._gather([(slide, level, chosen)]))
+
+    def read_table(
+        self, slide: str, magnifications: Iterable[float] | None = None, region: Region | None = None
+    ) -> pa.Table:
+        """Like `read`, for several levels (by default all) and as one Arrow table."""
+        batches = []
+        for level in sorted(set(magnifications or self.magnifications(slide))):
+            bag = self.read(slide, level, region=region)
+            levels = np.full(len(bag), level, float)
+            batches.append(patch_batch(self.recipe, levels, bag.uv, bag.xy, bag.tissue, bag.features))
+        rows = pa.Table.from_batches(batches).replace_schema_metadata(self.table.schema.metadata)
+        return rows.add_column(0, "slide", pa.repeat(slide, len(rows)))
+
+    def children(self, slide: str, magnification: float, uv: ArrayLike) -> Children:
+        """The patches at twice the magnification that lie under `uv`, parent by parent."""
+        self._level(slide, magnification)
+        found = self.lookup([(slide, child_keys(as_keys(uv)))], 2 * magnification, missing="skip")
+        return Children(found.features, found.uv, found.xy, found.tissue, found.asked // 4)
+
+    def lookup(
+        self,
+        requests: Sequence[tuple[str, ArrayLike]],
+        magnification: float,
+        missing: Literal["error", "skip"] = "error",
+    ) -> Lookup:
+        """The listed keys of many slides at once, in the order asked. Each request is (slide, uv)."""
+        if not requests or missing not in ("error", "skip"):
+            raise UsageError("A look-up takes at least one (slide, uv), and missing='error' or 'skip'.")
+        keys = [as_keys(uv) for _, uv in requests]
+        codes = z_order(np.concatenate(keys))
+        present = np.empty(len(codes), bool)
+        parts, start = [], 0
+        for (slide, _), uv in zip(requests, keys, strict=True):
+            level = self._level(slide, magnification)
+            wanted = codes[start : start + len(uv)]
+            places = level.codes.searchsorted(wanted)
+            found = level.codes.take(places, mode="clip") == wanted
+            if missing == "error" and not found.all():
+                raise _no_such_patch(slide, magnification, uv[~found][0], level)
+            present[start : start + len(uv)] = found
+            parts.append((slide, level, places[found]))
+            start += len(uv)
+        request = np.repeat(np.arange(len(keys)), [len(uv) for uv in keys])
+        return Lookup(*self._gather(parts), request[present], np.flatnonzero(present))
+
+    def scan(
+        self,
+        slides: Iterable[str] | None = None,
+        magnification: float | None = None,
+        columns: list[str] | None = None,
+    ) -> pa.RecordBatchReader:
+        """Stream rows as Arrow batches, slide by slide, in bounded memory."""
+        chosen = sorted(self.placements) if slides is None else list(slides)
+        extents = [extent for slide in chosen for extent in self._placement(slide).extents]
+        names = columns or self.table.schema.names
+        if unknown := set(names) - set(self.table.schema.names):
+            raise NotFoundError(
+                f"No column {unknown.pop()!r}. There are {', '.join(self.table.schema.names)}."
+            )
+        if magnification is not None and chosen:
+            levels = {level for slide in chosen for level in self.records[slide].magnifications}
+            if magnification not in levels:
+                raise _no_such_level("The selection", magnification, sorted(levels))
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for extent in extents:
+                for batch in extent.read(list({*names, "magnification"})).to_batches():
+                    if magnification is not None:
+                        batch = batch.filter(pc.equal(batch["magnification"], float(magnification)))
+                    if len(batch):
+                        yield batch.select(names)
+
+        schema = pa.schema([self.table.schema.field(name) for name in names], self.table.schema.metadata)
+        return pa.RecordBatchReader.from_batches(schema, batches())
+
+    def _gather(
+        self, parts: list[tuple[str, LevelIndex, Any]]
+    ) -> tuple[NDArray[Any], Keys, NDArray[np.int64], NDArray[np.float32]]:
+        with self._reading():
+            features = self._features.read([(self.placements[s], level.rows[at]) for s, level, at in parts])
+        uvxy = np.concatenate([level.uvxy[at] for _, level, at in parts], dtype=np.int64)
+        return (
+            features,
+            uvxy[:, :2],
+            uvxy[:, 2:],
+            np.concatenate([level.tissue[at] for _, level, at in parts]),
+        )
+
+    def _overlapping(self, slide: str, magnification: float, region: Region) -> NDArray[np.bool_]:
+        if len(region) != 4 or not min(region[2:]) > 0:
+            raise UsageError("A region is x, y, width and height in level-0 pixels, and has an area.")
+        corners = self._level(slide, magnification).uvxy[:, 2:]
+        ends = corners + round(self.footprint_px(slide, magnification))
+        return np.asarray(((ends > region[:2]) & (corners < np.add(region[:2], region[2:]))).all(axis=1))
+
+    def _placement(self, slide: str) -> Placement:
+        if slide not in self.placements:
+            raise self._no_such_slide(slide)
+        return self.placements[slide]
+
+    def _index(self, slide: str) -> dict[float, LevelIndex]:
+        with self._index_lock:
+            levels = self._indexes.get(slide)
+        if levels is None:
+            with self._reading():
+                levels = index_levels(self._placement(slide))
+            with self._index_lock:
+                self._indexes[slide] = levels
+        return levels
+
+    def _level(self, slide: str, magnification: float) -> LevelIndex:
+        levels = self._index(slide)
+        if magnification not in levels:
+            raise _no_such_level(slide, magnification, levels)
+        return levels[magnification]
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowInvalid) as error:
+            raise FeatureStoreError(
+                f"Cannot read version {self.version} of {self.table.uri}. Its files are damaged, or were "
+                f"cleaned up after it was opened: {error}"
+            ) from error
+
+    def _no_such_slide(self, slide: str) -> NotFoundError:
+        if record := self.records.get(slide):
+            return NotFoundError(f"{slide} has no patches. It is {record.status}: {record.reason}")
+        nearest = nearest_names(str(slide), self.records)
+        return NotFoundError(f"The set {self.name!r} has no slide {slide!r}. Nearest: {nearest}.")
+
+
+def _no_such_level(owner: str, magnification: float, levels: Iterable[float]) -> NotFoundError:
+    return NotFoundError(f"{owner} has no level {magnification:g}×. Its levels: {format_levels(levels)}.")
+
+
+def _no_such_patch(slide: str, magnification: float, key: Keys, level: LevelIndex) -> NotFoundError:
+    stored = level.uvxy[:, :2]
+    nearest = stored[np.abs(stored - key).sum(axis=1).argmin()]
+    return NotFoundError(
+        f"{slide} has no patch {tuple(key.tolist())} at {magnification:g}×: background is not stored. "
+        f"The nearest is {tuple(nearest.tolist())}."
+    )

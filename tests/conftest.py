@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import featurestore.ingest
+from featurestore.ingest import draw_tissue, write_slide
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real slides, tiles and tables."""
+    if not os.environ.get("FS_TEST_DATA"):
+        pytest.skip("FS_TEST_DATA does not name the folder of real test data")
+    return Path(os.environ["FS_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """A model folder with a very small timm network and seeded random weights."""
+    import timm
+    import torch
+    from timm.models._hub import save_for_hf
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("encoders") / "tiny"
+    folder.mkdir()
+    save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One real Ray for every in-process ingest, so that each pays only for its actors."""
+    from featurestore.ingest.pool import Resources, private_ray
+
+    with private_ray(Resources(workers=4, cores_each=os.cpu_count(), gpus=0)):
+        yield
+
+
+@pytest.fixture(scope="session")
+def ingest(ray_cluster, tiny_encoder):
+    return partial(featurestore.ingest.ingest, encoder=tiny_encoder, verbose=False, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def slides(tmp_path_factory):
+    """Three small 20× slides named a, b and c. Do not change them."""
+    folder = tmp_path_factory.mktemp("slides")
+    for seed, name in enumerate("abc"):
+        write_slide(folder / f"{name}.svs", draw_tissue(1800 + 200 * seed, 1300, seed, foci=seed))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ingested(ingest, slides, tmp_path_factory):
+    """The store of `slides` at the default levels. Do not change it."""
+    folder = tmp_path_factory.mktemp("ingested")
+    assert sorted(ingest(slides, folder).done) == ["a", "b", "c"]
+    return folder
+
+
+@pytest.fixture
+def fs(monkeypatch, capsys):
+    """Run the command in this process, and return its exit status and output."""
+    from featurestore_cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fs", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capsys.readouterr())
+
+    return run

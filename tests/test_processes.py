@@ -1,0 +1,98 @@
+"""The installed command as a process: signals, crashes, and what it connects to."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from featurestore import open_store
+from helpers import FS
+
+
+@pytest.fixture
+def many_slides(slides, tmp_path):
+    (tmp_path / "many").mkdir()
+    for number in range(80):
+        (tmp_path / "many" / f"{number}.svs").hardlink_to(slides / "a.svs")
+    return tmp_path / "many"
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+def start_ingest(slides, store, encoder):
+    """Returns once the first fragment is being written."""
+    process = psutil.Popen(
+        [FS, "ingest", slides, "--store", store, "--encoder", encoder],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    wait_until(lambda: len(list(store.glob("tiny.lance/data/*.lance"))) > 4)
+    return process
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_leaves_no_process_and_the_same_command_resumes(
+    ingest, ingested, many_slides, tiny_encoder, tmp_path, stop
+):
+    process = start_ingest(many_slides, tmp_path / "store", tiny_encoder)
+    children = process.children(recursive=True)
+    if stop == signal.SIGKILL:  # Ray's two idle agents take a minute more to give up on a head that vanished.
+        children = [child for child in children if "Agent" not in child.cmdline()[0]]
+    (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+    _, errors = process.communicate(timeout=20)
+    wait_until(lambda: not any(map(is_alive, children)), seconds=20)
+    assert "Traceback" not in errors
+    assert process.returncode == (130 if stop == signal.SIGINT else -9)
+    kept = open_store(tmp_path / "store").slides().num_rows
+    assert len(ingest(many_slides, tmp_path / "store").done) == 80 - kept > 0
+    assert open_store(tmp_path / "store").table.count_rows() == 80 * sum(
+        open_store(ingested).records["a"].patches
+    )
+
+
+def test_a_killed_worker_is_replaced_and_no_slide_is_blamed(many_slides, tiny_encoder, tmp_path):
+    process = start_ingest(many_slides, tmp_path / "store", tiny_encoder)
+    (worker,) = [child for child in process.children(recursive=True) if "ray::Worker" in child.cmdline()[0]]
+    worker.kill()
+    summary, _ = process.communicate(timeout=120)
+    assert process.returncode == 0 and summary.startswith("80 done")
+
+
+def test_the_demo_contacts_nothing_beyond_loopback(tmp_path):
+    from featurestore.ingest.encoders import resolve_encoder
+
+    if not all(map(shutil.which, ["strace", "ip", "unshare"])) or subprocess.call(["unshare", "-rn", "true"]):
+        pytest.skip("needs strace, iproute2 and network namespaces")
+    resolve_encoder("resnet50")
+    script = (
+        'ip link set lo up && strace -f -qq --seccomp-bpf -e trace=connect,sendto,bind -o trace "$0" demo'
+    )
+    ended = subprocess.run(
+        ["unshare", "-rn", "sh", "-c", script, FS], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert "1024 features" in ended.stdout
+    trace = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in trace

@@ -1,0 +1,1 @@
+"""Trainers that read the feature store."""
