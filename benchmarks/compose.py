@@ -62,7 +62,7 @@ class Palette:
                     photometric="rgb",
                     compression="jpeg" if self.codec == "jpeg" else 33005,
                     compressionargs={"outcolorspace": "rgb"} if self.codec == "jpeg" else None,
-                    description=f"Aperio Image Library (composed)|AppMag = {round(9.9 / self.mpp)}|MPP = {self.mpp}",
+                    description=f"Aperio Image Library (composed)|MPP = {self.mpp}",
                     metadata=None,
                 )
         return path

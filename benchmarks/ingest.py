@@ -63,7 +63,7 @@ def whole():
             rows.append([peer, int(printed.split()[-1]), seconds])
     ours = rows[0][1] / rows[0][2]
     report(
-        f"Whole ingest with start-up, resnet50 at 20× from 40× JPEG. The encoder alone: {limit:.1f} patches/s",
+        f"Whole ingest with start-up, resnet50 at 20× from 40× JPEG. Encoder alone: {limit:.1f} patches/s",
         ["", "patches", "seconds", "patches/s", "our speed-up"],
         [[*row, row[1] / row[2], ours / (row[1] / row[2])] for row in rows],
     )

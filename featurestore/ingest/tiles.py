@@ -1,7 +1,7 @@
 """The fast reader: a TIFF level's stored JPEG or JPEG 2000 tiles, decoded directly."""
 
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import cv2
 import imagecodecs
@@ -49,15 +49,17 @@ class TiledLevel:
         is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
         tables = (page.jpegtables or b"")[2:-2]
         self._jpeg_start = _START_OF_IMAGE + _ADOBE_MARKER + bytes([is_ycbcr]) + tables
-        self._tile = lru_cache(max(4, TILE_CACHE_BYTES // (3 * page.tilewidth * page.tilelength)))(
-            self._decode
-        )
         # libjpeg-turbo decodes at 1/2, 1/4 or 1/8 size for less than the full cost.
         self.reductions = [
             factor
             for factor in ((1, 2, 4, 8) if page.compression == _JPEG else (1,))
             if page.tilewidth % factor == page.tilelength % factor == 0
         ]
+        cached_tiles = max(4, TILE_CACHE_BYTES // (3 * page.tilewidth * page.tilelength))
+        self._tiles = {
+            factor: lru_cache(cached_tiles * factor**2)(partial(self._decode, reduction=factor))
+            for factor in self.reductions
+        }
 
     def read(self, left: int, top: int, right: int, bottom: int, reduction: int = 1) -> Image:
         """A box of this level shrunk `reduction` times, in shrunken pixels. White beyond the scan."""
@@ -73,7 +75,7 @@ class TiledLevel:
             y0, y1 = max(y, top), min(y + tile_height, y_end)
             for x in range(left - left % tile_width, x_end, tile_width):
                 x0, x1 = max(x, left), min(x + tile_width, x_end)
-                tile = self._tile(y // tile_height * self._columns + x // tile_width, reduction)
+                tile = self._tiles[reduction](y // tile_height * self._columns + x // tile_width)
                 image[y0 - top : y1 - top, x0 - left : x1 - left] = tile[y0 - y : y1 - y, x0 - x : x1 - x]
         return image
 
@@ -85,10 +87,11 @@ class TiledLevel:
 
     @property
     def decoded_tiles(self) -> int:
-        return self._tile.cache_info().misses
+        return sum(cache.cache_info().misses for cache in self._tiles.values())
 
     def close(self) -> None:
-        self._tile.cache_clear()
+        for cache in self._tiles.values():
+            cache.cache_clear()
 
     def _decode(self, index: int, reduction: int) -> Image:
         shape = (self._tile_height // reduction, self._tile_width // reduction, 3)
