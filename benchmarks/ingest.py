@@ -23,7 +23,7 @@ from featurestore.ingest.encoders import resolve_encoder
 from featurestore.ingest.engines import plan_engine
 from featurestore.ingest.patches import read_patches
 from featurestore.ingest.slide import Slide
-from featurestore.ingest.threads import Threads
+from featurestore.threads import Threads
 from timing import FS, SCRATCH, main, median_seconds, report, run_timed
 
 
@@ -56,7 +56,7 @@ def whole():
         seconds, printed = run_timed(
             FS, "ingest", *slides, "--store", store, "--magnifications", 20, "--json"
         )
-    rows = [["fs ingest", json.loads(printed)["embedded_patches"], seconds]]
+    rows = [["fs ingest", json.loads(printed)["patches"], seconds]]
     for peer, python in {"plain": sys.executable, "lazyslide": os.environ.get("LAZYSLIDE_PYTHON")}.items():
         if python:
             seconds, printed = run_timed(python, Path(__file__).with_name("peers.py"), peer, *slides)
@@ -110,7 +110,11 @@ def reader():
 def peak_worker_bytes(path, *options):
     peak = 0
     with tempfile.TemporaryDirectory() as store:
-        process = psutil.Popen([FS, "ingest", path, "--store", store, *options], stdout=subprocess.DEVNULL)
+        process = psutil.Popen(
+            [FS, "ingest", path, "--store", store, *options],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
         while process.poll() is None:
             time.sleep(0.2)
             with suppress(psutil.Error, OSError, IndexError):

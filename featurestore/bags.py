@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .grid import Keys
+from .recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Lookup(Bag):
 
 class PatchSource(Protocol):
     """A store, or slide files embedded on demand."""
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    def magnifications(self, slide: str) -> list[float]: ...
 
     def keys(self, slide: str, magnification: float) -> Keys: ...
 

@@ -15,6 +15,9 @@ Keys = NDArray[np.int64]
 DEFAULT_MAGNIFICATIONS = (0.625, 1.25, 2.5, 5.0, 10.0, 20.0)
 MAGNIFICATION_RANGE = (0.1, 160.0)
 MPP_AT_1X = 10.0
+UNKNOWN_MAGNIFICATION = 0.0
+PLAUSIBLE_MPP = (0.05, 8.0)
+SCALE_TOLERANCE = 0.1
 MAX_INDEX = 2**31 - 1
 
 _CHILD_OFFSETS = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
@@ -75,7 +78,17 @@ def base_magnification(magnifications: Iterable[float]) -> float:
 
 
 def format_levels(magnifications: Iterable[float]) -> str:
-    return ", ".join(f"{level:g}×" for level in magnifications) or "none"
+    return ", ".join(f"{level:g}×" if level else "an unknown level" for level in magnifications) or "none"
+
+
+def is_plausible_mpp(mpp: float) -> bool:
+    return PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]
+
+
+def check_mpp(mpp: float | None) -> None:
+    if mpp is not None and not is_plausible_mpp(mpp):
+        low, high = PLAUSIBLE_MPP
+        raise UsageError(f"--mpp is µm per pixel, from {low:g} to {high:g}: 0.25 at 40×, 0.5 at 20×.")
 
 
 def pixel_scale(mpp: float, magnification: float, tolerance: float) -> float:

@@ -71,7 +71,11 @@ class LevelIndex:
 def index_levels(placement: Placement) -> dict[float, LevelIndex]:
     names = ["magnification", "u", "v", "x", "y", "tissue"]
     keys = pa.concat_tables(extent.read(names).to_table() for extent in placement.extents)
-    columns = {name: keys[name].to_numpy() for name in names}
+    unknown = {"x": -1, "y": -1}
+    columns = {
+        name: (keys[name].fill_null(unknown[name]) if name in unknown else keys[name]).to_numpy()
+        for name in names
+    }
     return {
         level: LevelIndex(columns, np.flatnonzero(columns["magnification"] == level))
         for level in sorted(pc.unique(keys["magnification"]).to_pylist())

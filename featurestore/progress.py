@@ -1,14 +1,15 @@
-"""The one progress bar."""
+"""Telling the user how long work is going."""
 
 import sys
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}"
 
 
-def progress_bar(description: str, total: float, shown: bool = True, **options: Any) -> "tqdm[NoReturn]":
+def progress_bar(description: str, total: float, shown: bool = True, **options: Any) -> "tqdm[Any]":
     """A bar on stderr, redrawn rarely when that is a log file rather than a terminal."""
     return tqdm(
         desc=description,
@@ -21,3 +22,7 @@ def progress_bar(description: str, total: float, shown: bool = True, **options: 
         smoothing=0,
         **options,
     )
+
+
+def describe_skipped(skipped: dict[str, list[Path]]) -> list[str]:
+    return [f"Skipped  {len(paths)} ({reason}), such as {paths[0]}" for reason, paths in skipped.items()]

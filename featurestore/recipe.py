@@ -15,6 +15,8 @@ class Recipe:
 
     width: int
     dtype: Literal["float16", "float32"] = "float16"
+    # Keys on the nested grid; keys that only approximate the true x and y; or no positions at all.
+    coordinates: Literal["grid", "free", "none"] = "grid"
     encoder: str | None = None
     weights_sha256: str | None = None
     resize_px: int | None = None
@@ -28,6 +30,10 @@ class Recipe:
     scale_tolerance: float | None = None
     tissue_rule: str | None = None
     min_tissue: float | None = None
+
+    def describe(self) -> str:
+        placed = {"grid": "", "free": ", on no one grid", "none": ", without coordinates"}[self.coordinates]
+        return f"{self.encoder or 'unknown encoder'}, {self.width} wide, {self.dtype}{placed}"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

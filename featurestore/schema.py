@@ -44,8 +44,11 @@ def patch_batch(
     tissue: NDArray[np.float32],
     features: NDArray[Any],
 ) -> pa.RecordBatch:
+    """An `xy` of -1 and a `tissue` of NaN are unknown, and are stored as null."""
     vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), recipe.width)
-    return pa.record_batch([magnifications, *uv.T, *xy.T, tissue, vectors], schema=patch_schema(recipe))
+    corners = [pa.array(axis, pa.int32(), mask=axis < 0) for axis in xy.T]
+    columns = [magnifications, *uv.T, *corners, pa.array(tissue, from_pandas=True), vectors]
+    return pa.record_batch(columns, schema=patch_schema(recipe))
 
 
 def feature_matrix(rows: pa.Table | pa.RecordBatch) -> NDArray[Any]:
@@ -71,6 +74,7 @@ class SlideRecord:
     magnifications: list[float] = field(default_factory=list)
     patches: list[int] = field(default_factory=list)
     absent_magnifications: list[float] = field(default_factory=list)
+    grid_shapes: list[list[int]] = field(default_factory=list)
     path: str | None = None
     size_bytes: int | None = None
     modified_ns: int | None = None
@@ -88,6 +92,18 @@ class SlideRecord:
     thumbnail: bytes | None = field(default=None, repr=False)
     mask: bytes | None = field(default=None, repr=False)
 
+    def is_of_same_file(self, other: "SlideRecord") -> bool:
+        return (self.path, self.size_bytes, self.modified_ns) == (
+            other.path,
+            other.size_bytes,
+            other.modified_ns,
+        )
+
+    def covers(self, other: "SlideRecord") -> bool:
+        """Whether storing `other` instead would add nothing."""
+        has_levels = set(other.magnifications) <= set(self.magnifications)
+        return has_levels and self.is_of_same_file(other) and self.mpp == other.mpp
+
 
 SLIDES_SCHEMA = pa.schema(
     [
@@ -98,6 +114,7 @@ SLIDES_SCHEMA = pa.schema(
         ("magnifications", pa.list_(pa.float64())),
         ("patches", pa.list_(pa.int64())),
         ("absent_magnifications", pa.list_(pa.float64())),
+        ("grid_shapes", pa.list_(pa.list_(pa.int64()))),
         ("path", pa.string()),
         ("size_bytes", pa.int64()),
         ("modified_ns", pa.int64()),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,13 @@ from .errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
 from .grid import Keys, as_keys, child_keys, format_levels, z_order
 from .layout import LevelIndex, Placement, index_levels, place_slides
 from .pages import FeatureReader
-from .schema import SlideRecord, patch_batch, records_table
+from .schema import SlideRecord, new_revision, patch_batch, records_table
 
 INDEX_CACHE_BYTES = 768 << 20
 
 Region = tuple[float, float, float, float]
+
+_OPEN_STORES: "WeakValueDictionary[str, Store]" = WeakValueDictionary()
 
 
 def open_store(
@@ -53,13 +56,15 @@ class Store:
             INDEX_CACHE_BYTES, lambda levels: sum(level.size_bytes for level in levels.values())
         )
         self._index_lock = threading.Lock()
+        self._identity = new_revision()
+        _OPEN_STORES[self._identity] = self
 
     @property
     def version(self) -> int:
         return self.table.version
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.location, self.name, self.version, self.catalog.version)
+        return _unpickle, (self._identity, self.location, self.name, self.version, self.catalog.version)
 
     def __repr__(self) -> str:
         return f"open_store({str(self.location)!r}, {self.name!r}, version={self.version})"
@@ -103,9 +108,9 @@ class Store:
         """The side of one patch in level-0 pixels."""
         self._level(slide, magnification)
         base_px, base = self.records[slide].base_footprint_px, self.recipe.base_magnification
-        if base_px is None or base is None:
+        if base_px is None:
             raise NotFoundError(f"The set {self.name!r} does not record how large {slide}'s patches are.")
-        return base_px * base / magnification
+        return base_px * base / magnification if base else base_px
 
     def keys(self, slide: str, magnification: float) -> Keys:
         """The (u, v) of every patch of a level, in Z-order, without reading features."""
@@ -114,14 +119,20 @@ class Store:
     def read(
         self,
         slide: str,
-        magnification: float,
+        magnification: float | None = None,
         uv: ArrayLike | None = None,
         region: Region | None = None,
     ) -> Bag:
         """A whole level in Z-order, the keys `uv` in the order asked, or the patches that overlap `region`.
 
-        A region is (x, y, width, height) in level-0 pixels.
+        A region is (x, y, width, height) in level-0 pixels. The level is optional if the slide has one.
         """
+        if magnification is None:
+            magnification, *others = self.magnifications(slide)
+            if others:
+                raise UsageError(
+                    f"Choose one of {slide}'s levels: {format_levels([magnification, *others])}."
+                )
         if uv is not None:
             if region is not None:
                 raise UsageError("Give uv or region, not both.")
@@ -261,6 +272,14 @@ class Store:
             return NotFoundError(f"{slide} has no patches. It is {record.status}: {record.reason}")
         nearest = nearest_names(str(slide), self.records)
         return NotFoundError(f"The set {self.name!r} has no slide {slide!r}. Nearest: {nearest}.")
+
+
+def _unpickle(identity: str, *arguments: Any) -> Store:
+    """A batch that comes back from a DataLoader worker finds the store it left, with its indexes."""
+    if (store := _OPEN_STORES.get(identity)) is None:
+        store = _OPEN_STORES[identity] = Store(*arguments)
+        store._identity = identity
+    return store
 
 
 def _no_such_level(owner: str, magnification: float, levels: Iterable[float]) -> NotFoundError:

@@ -39,6 +39,10 @@ def has_table(folder: Path, name: str) -> bool:
     return next((table_path(folder, name) / "_versions").glob("*.manifest"), None) is not None
 
 
+def default_set_name(encoder: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "-", encoder.rpartition("/")[2])
+
+
 def check_set_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or name.lower() == SLIDES_TABLE:
         raise UsageError(

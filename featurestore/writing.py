@@ -1,12 +1,8 @@
 """Writing a feature set: any process writes a slide's fragment, and one commit publishes it."""
 
-import os
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import lance
 import pyarrow as pa
@@ -16,11 +12,11 @@ from lance.fragment import FragmentMetadata, LanceFragment
 
 from . import catalog, tables
 from .errors import FeatureStoreError
+from .files import sync
 from .recipe import Recipe
-from .schema import SLIDES_SCHEMA, SlideRecord, patch_schema, records_table, set_schema
+from .schema import SLIDES_SCHEMA, SlideRecord, records_table, set_schema
 from .store import Store
 
-_SPOOL_MEMORY_BYTES = 32 << 20
 _COMMIT_ATTEMPTS = 20
 
 
@@ -59,42 +55,22 @@ def create_set(folder: Path, name: str, recipe: Recipe) -> Store:
 def write_fragment(
     store: Store, slide: str, revision: str, batches: Iterable[pa.RecordBatch]
 ) -> FragmentMetadata:
-    """Write a slide's patches as one data file, which readers do not see until it is committed.
-
-    Levels may arrive interleaved, each in Z-order. They wait in spools and are written coarsest first.
-    """
+    """Write a slide's patches, by level and in Z-order, as a file that readers see once it is committed."""
     schema = set_schema(store.recipe)
-    with ExitStack() as stack:
-        spools: dict[float, tuple[IO[bytes], pa.ipc.RecordBatchStreamWriter]] = {}
-        for batch in batches:
-            levels = pc.unique(batch["magnification"]).to_pylist()
-            for level in levels:
-                if level not in spools:
-                    # Beside the store, since a node's /tmp is often small or held in memory.
-                    file = stack.enter_context(
-                        tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES, dir=str(store.location))
-                    )
-                    spools[level] = file, pa.ipc.new_stream(file, patch_schema(store.recipe))
-                part = batch if len(levels) == 1 else batch.filter(pc.equal(batch["magnification"], level))
-                spools[level][1].write_batch(part)
-
-        def ordered() -> Iterator[pa.RecordBatch]:
-            for _, (file, writer) in sorted(spools.items()):
-                writer.close()
-                file.seek(0)
-                for part in pa.ipc.open_stream(file):
-                    columns = [pa.repeat(slide, len(part)), *part.columns, pa.repeat(revision, len(part))]
-                    yield pa.record_batch(columns, schema=schema)
-
-        fragment = LanceFragment.create(
-            store.table.uri,
-            pa.RecordBatchReader.from_batches(schema, ordered()),
-            data_storage_version=tables.LANCE_FILE_VERSION,
+    rows = (
+        pa.record_batch(
+            [pa.repeat(slide, len(batch)), *batch.columns, pa.repeat(revision, len(batch))], schema=schema
         )
+        for batch in batches
+    )
+    fragment = LanceFragment.create(
+        store.table.uri,
+        pa.RecordBatchReader.from_batches(schema, rows),
+        data_storage_version=tables.LANCE_FILE_VERSION,
+    )
     fragment.metadata = {"slide": slide, "revision": revision}
-    data_folder = Path(store.table.uri) / "data"
-    _sync(data_folder / fragment.files[0].path)
-    _sync(data_folder)
+    # Lance never syncs, and a commit must not name data that a power cut can take back.
+    sync(Path(store.table.uri, "data", fragment.files[0].path))
     return fragment
 
 
@@ -114,6 +90,8 @@ def commit(folder: Path, name: str, updates: list[SlideUpdate]) -> list[SlideUpd
     if amended := [u.record for u in updates if u.record.revision in known]:
         store.catalog.merge_insert("revision").when_matched_update_all().execute(records_table(amended))
 
+    if any(update.fragment for update in updates):
+        sync(Path(store.table.uri, "data"))
     lost = _swap_rows(store, [update for update in updates if update.changes_rows])
 
     lost_slides = {update.record.slide for update in lost}
@@ -194,12 +172,3 @@ def _claim(slides: list[str]) -> lance.InsertedRowsFilter:
     assert isinstance(transaction.operation, lance.LanceOperation.Update)
     assert transaction.operation.inserted_rows_filter is not None
     return transaction.operation.inserted_rows_filter
-
-
-def _sync(path: Path) -> None:
-    """Lance never does, and a commit must not name data that a power cut can take back."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -82,3 +82,23 @@ def fs(monkeypatch, capsys):
         return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """A store of 48 patients whose class and risk follow a planted signal, and their label table."""
+    import numpy as np
+
+    from helpers import planted_slide, write_rows
+    from made_stores import store_of
+
+    folder, rng = tmp_path_factory.mktemp("planted"), np.random.default_rng(0)
+    slides, rows = {}, [("patient", "slide", "kind", "months", "dead", "alive", "site")]
+    for number in range(48):
+        strength = (number % 2) * rng.uniform(2, 4)
+        months, dead = round(50 * np.exp(-strength + rng.normal(0, 0.1)), 2), int(number % 7 > 0)
+        for copy in range(1 + (number < 4)):
+            slides[f"s{number}.{copy}"] = planted_slide(rng, 16, strength)
+            kind = "tumour" if strength else "normal"
+            rows.append((f"p{number}", f"s{number}.{copy}.svs", kind, months, dead, 1 - dead, number // 6))
+    return store_of(folder / "store", slides, 16), write_rows(folder / "labels.csv", *rows)

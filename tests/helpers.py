@@ -20,3 +20,31 @@ def random_levels(rng, width, patches=40, side=12, magnifications=(5.0, 10.0, 20
 def cosines(first, second):
     first, second = np.asarray(first, float), np.asarray(second, float)
     return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+LEVELS = (0.625, 1.25, 2.5, 5.0, 10.0, 20.0)
+
+
+def planted_slide(rng, width, strength, patches=14):
+    """Noise, with `strength` added to a few features in one corner of the slide, at every level."""
+    levels = random_levels(rng, width, patches, side=40, magnifications=LEVELS)
+    focus = levels[20.0][0][: patches // 2]
+    for level, (uv, features) in levels.items():
+        inside = (uv[:, None] == focus // round(20 / level)).all(2).any(1)
+        features[inside, :6] += strength
+    return levels
+
+
+def write_rows(path, *rows):
+    path.write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    return path
+
+
+class Payload:
+    """Unpickling it would create a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)

@@ -17,7 +17,7 @@ from featurestore.ingest.embed import Embedder, make_recipe
 from featurestore.ingest.encoders import PRESETS, resolve_encoder
 from featurestore.ingest.engines import EnginePlan, TorchEngine, plan_engine
 from featurestore.ingest.network import PatchNetwork, load_network
-from helpers import cosines
+from helpers import Payload, cosines
 
 
 @pytest.fixture(scope="module")
@@ -54,14 +54,6 @@ def test_a_model_that_does_not_export_runs_in_torch(tiny_encoder, patches, tmp_p
     eager = plan_engine(encoder, 256, "cpu", tmp_path)
     assert exported.onnx_path and not eager.onnx_path
     np.testing.assert_allclose(eager.start(2)(patches), exported.start(2)(patches), atol=1e-4)
-
-
-class Payload:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 def test_weights_load_strictly_and_run_no_code(tiny_encoder, tmp_path):

@@ -97,7 +97,7 @@ def test_the_record_has_pictures_but_no_header_text(ingested):
 def test_later_levels_and_other_workers_give_the_same_store(ingest, ingested, slides, tmp_path):
     first = ingest(slides, tmp_path, magnifications=[1.25, 10], workers=2)
     second = ingest(slides, tmp_path)
-    assert first.embedded_patches + second.embedded_patches == len(contents(ingested))
+    assert first.patches + second.patches == len(contents(ingested))
     assert contents(tmp_path) == contents(ingested)
     version = open_store(tmp_path).version
     assert len(ingest(slides, tmp_path).unchanged) == 3
@@ -128,7 +128,7 @@ def test_bad_slides_fail_alone_and_glass_is_empty(ingest, slides, tmp_path):
 def test_moved_changed_and_namesake_files(ingest, ingested, slides, tmp_path):
     store = shutil.copytree(ingested, tmp_path / "store")
     moved = shutil.copytree(slides, tmp_path / "moved")
-    assert ingest(moved, store).embedded_patches == 0
+    assert ingest(moved, store).patches == 0
     assert open_store(store).record("a").path == str(moved / "a.svs")
     assert open_store(store).record("a").thumbnail
 

@@ -14,8 +14,8 @@ from featurestore.grid import SlideGrid, pixel_scale, z_sorted
 from featurestore.ingest import ScaleOption, draw_tissue, write_slide
 from featurestore.ingest.patches import read_patches
 from featurestore.ingest.slide import Slide
-from featurestore.ingest.threads import Threads
 from featurestore.ingest.tiles import TiledLevel
+from featurestore.threads import Threads
 
 THREADS = Threads(2, "test")
 MAX_ERROR = 1.5

@@ -4,23 +4,56 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-_SLIDES = 4
+import featurestore
+
+_SLIDES, _QUICK_SLIDES = 24, 4
 
 
-def demo(folder: Annotated[Path, Argument(help="Where to put everything.")] = Path("fs-demo")) -> None:
-    """Draw a few slides, ingest them and query the store."""
-    from featurestore.ingest import draw_tissue, write_slide
-
-    for number in range(_SLIDES):
-        path = folder / "slides" / f"demo-{number:02}.svs"
-        if not path.exists():
-            write_slide(path, draw_tissue(3072, 2304, seed=number, foci=2 * (number % 2)))
+def demo(
+    folder: Annotated[Path, Argument(help="Where to put everything.")] = Path("fs-demo"),
+    quick: Annotated[bool, Option("--quick", help="Only ingest four slides and query them.")] = False,
+) -> None:
+    """Draw slides, ingest and query them, train PATHS and HT-MIL, and draw heatmaps."""
+    _draw_cohort(folder, _QUICK_SLIDES if quick else _SLIDES)
     store = ["--store", str(folder / "store")]
     _show("ingest", str(folder / "slides"), *store)
     _show("status", *store)
     _show("query", "demo-01", "--magnification", "10", *store)
+    if quick:
+        return
+    labels, runs = ["--labels", str(folder / "labels.csv"), "--target", "diagnosis"], folder / "runs"
+    schedule = ["--folds", "3", "--epochs", "8", "--lr", "1e-4", "--batch-size", "2"]
+    _show(
+        "train",
+        "paths",
+        "ht-mil",
+        *labels,
+        *schedule,
+        "-O",
+        "top_k=4",
+        "-O",
+        "group_size=2",
+        "--out",
+        str(runs),
+        *store,
+    )
+    for model in ("paths", "ht-mil"):
+        _show("heatmap", str(runs / model), "demo-01", *store)
+
+
+def _draw_cohort(folder: Path, count: int) -> None:
+    from featurestore.ingest import draw_tissue, write_slide
+
+    rows = ["slide,diagnosis"]
+    for number in featurestore.progress_bar("Drawing slides", count, iterable=range(count)):
+        path = folder / "slides" / f"demo-{number:02}.svs"
+        if not path.exists():
+            with featurestore.written_whole(path) as partial:
+                write_slide(partial, draw_tissue(3072, 2304, seed=number, foci=2 * (number % 2)))
+        rows.append(f"{path.stem},{'tumour' if number % 2 else 'normal'}")
+    (folder / "labels.csv").write_text("\n".join(rows) + "\n")
 
 
 def _show(*arguments: str) -> None:

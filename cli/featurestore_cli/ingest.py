@@ -3,7 +3,7 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -22,9 +22,6 @@ from .options import (
     parse_numbers,
 )
 from .output import counted, print_json
-
-if TYPE_CHECKING:
-    from featurestore.ingest import IngestResult
 
 
 def ingest(
@@ -69,18 +66,19 @@ def ingest(
     except KeyboardInterrupt:
         print("Stopped. Finished slides are stored, and the same command resumes.", file=sys.stderr)
         raise
-    if as_json:
-        print_json(asdict(result))
-    else:
-        print_summary(result)
+    report_result(result, "Embedded", as_json)
+
+
+def report_result(result: "featurestore.IngestResult", verb: str, as_json: bool) -> None:
+    print_json(asdict(result)) if as_json else _print_summary(result, verb)
     if result.failed:
         raise typer.Exit(1)
 
 
-def print_summary(result: "IngestResult") -> None:
+def _print_summary(result: "featurestore.IngestResult", verb: str) -> None:
     print(
         f"{len(result.done)} done, {len(result.unchanged)} unchanged, {len(result.empty)} empty, "
-        f"{len(result.failed)} failed. Embedded {counted(result.embedded_patches, 'patch', 'patches')} "
+        f"{len(result.failed)} failed. {verb} {counted(result.patches, 'patch', 'patches')} "
         f"in {result.seconds:.1f} s."
     )
     for slide, levels in sorted(result.absent_magnifications.items()):

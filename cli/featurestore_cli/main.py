@@ -7,7 +7,7 @@ import typer
 
 from featurestore import FeatureStoreError, UsageError
 
-from . import demo, ingest, query
+from . import demo, ingest, interop, query, results, train
 
 # Commands import what they need when they run, so that --help is instant.
 app = typer.Typer(
@@ -17,8 +17,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, ingest.ingest, query.status, query.query, ingest.remove):
-    app.command()(command)
+for command in (
+    demo.demo,
+    ingest.ingest,
+    query.status,
+    query.query,
+    ingest.remove,
+    interop.import_,
+    interop.export,
+    train.labels,
+    train.models,
+    train.train,
+    results.compare,
+    results.predict,
+    results.heatmap,
+):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def main() -> None:

@@ -4,10 +4,17 @@ import json
 from collections.abc import Iterable, Sequence
 
 
-def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> None:
+def format_table(
+    rows: Iterable[Sequence[object]], headers: Sequence[str] = (), markdown: bool = False
+) -> str:
     from tabulate import tabulate
 
-    print(tabulate(list(rows), headers, tablefmt="simple" if headers else "plain", disable_numparse=True))
+    style = "github" if markdown else "simple" if headers else "plain"
+    return tabulate(list(rows), headers, tablefmt=style, disable_numparse=True)
+
+
+def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> None:
+    print(format_table(rows, headers))
 
 
 def print_json(value: object) -> None:

@@ -32,13 +32,20 @@ def status(
         print_json(reports)
         return
     for number, report in enumerate(reports):
-        recipe = report["recipe"]
+        recipe = featurestore.Recipe.from_dict(report["recipe"])
         print("\n" * bool(number) + f"Set {report['feature_set']}, version {report['version']}")
         print_table(
             [
-                ("Encoder", f"{recipe['encoder'] or 'unknown'}, {recipe['width']} wide, {recipe['dtype']}"),
+                ("Encoder", recipe.describe()),
                 ("Slides", ", ".join(f"{count} {state}" for state, count in report["counts"].items())),
-                ("Patches", ", ".join(f"{n:,} at {m}×" for m, n in report["patches"].items()) or "none"),
+                (
+                    "Patches",
+                    ", ".join(
+                        f"{n:,} at {featurestore.format_levels([float(m)])}"
+                        for m, n in report["patches"].items()
+                    )
+                    or "none",
+                ),
             ]
         )
         listed = [row for row in report["slides"] if slides or row["status"] != "done"]
@@ -118,7 +125,7 @@ def _preview(row: dict[str, Any]) -> list[object]:
     return [
         f"{row['magnification']:g}",
         *(row[name] for name in "uvxy"),
-        f"{row['tissue']:.2f}",
+        None if row["tissue"] is None else f"{row['tissue']:.2f}",
         f"{values} ...",
     ]
 
@@ -135,6 +142,6 @@ def _save(rows: "pa.Table", path: Path) -> None:
         features=featurestore.feature_matrix(rows),
         magnification=rows["magnification"],
         uv=np.column_stack([rows["u"], rows["v"]]),
-        xy=np.column_stack([rows["x"], rows["y"]]),
+        xy=np.column_stack([rows["x"].fill_null(-1), rows["y"].fill_null(-1)]),
         tissue=rows["tissue"],
     )

@@ -1,4 +1,4 @@
-from .run import IngestResult as IngestResult
+from .on_demand import open_slide_files as open_slide_files
 from .run import ingest as ingest
 from .slide import ScaleOption as ScaleOption
 from .synthetic import draw_tissue as draw_tissue

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import FeatureStoreError, NotFoundError
 from ..names import SLIDE_EXTENSIONS, slide_id
+from ..progress import describe_skipped
 
 _SKIP_REASONS = {
     ".partial": "unfinished download",
@@ -61,10 +62,6 @@ def discover(paths: Iterable[str | os.PathLike[str]]) -> Discovery:
         status = path.stat()
         files.append(SlideFile(slide, path, status.st_size, status.st_mtime_ns))
     return Discovery(sorted(files, key=lambda file: (-file.size_bytes, file.slide)), dict(skipped))
-
-
-def describe_skipped(skipped: dict[str, list[Path]]) -> list[str]:
-    return [f"Skipped {len(paths)} ({reason}), such as {paths[0]}" for reason, paths in skipped.items()]
 
 
 def _slides_under(root: Path, skipped: dict[str, list[Path]]) -> Iterator[Path]:

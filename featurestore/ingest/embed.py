@@ -11,17 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import SlideError, UsageError
-from ..grid import Keys, SlideGrid, base_magnification, pixel_scale
+from ..grid import SCALE_TOLERANCE, Keys, SlideGrid, base_magnification, pixel_scale
 from ..recipe import Recipe
 from ..schema import patch_batch
+from ..threads import Threads, batched
 from .encoders import ResolvedEncoder
 from .engines import Engine
 from .patches import Patch, read_patches
 from .slide import ScaleOption, Slide
-from .threads import Threads, batched
 from .tissue import MIN_TISSUE, TISSUE_RULE, TissueMask, make_thumbnail, read_overview
 
-SCALE_TOLERANCE = 0.1
 PATCH_SIZES_PX = range(32, 2049, 16)
 
 

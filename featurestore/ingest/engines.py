@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import FeatureStoreError, UsageError
+from ..devices import choose_device
 from .encoders import ResolvedEncoder
 from .tiles import Image
 
@@ -118,16 +118,9 @@ class EnginePlan:
 
 def count_gpus(device: str) -> int:
     """The GPUs to use under --device auto, cpu or cuda."""
-    if device not in ("auto", "cpu", "cuda"):
-        raise UsageError(
-            f"--device is auto, cpu or cuda, not {device!r}. CUDA_VISIBLE_DEVICES picks the GPUs."
-        )
     import torch
 
-    count = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
-    if device == "cuda" and not count:
-        raise FeatureStoreError("torch finds no CUDA device. Check the driver, or use --device cpu.")
-    return count
+    return torch.cuda.device_count() if choose_device(device) == "cuda" else 0
 
 
 def plan_engine(encoder: ResolvedEncoder, patch_size_px: int, device: str, scratch: Path) -> EnginePlan:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..grid import Keys, SlideGrid, child_keys, octaves, z_sorted
+from ..threads import Threads, batched
 from .slide import Slide, resize
-from .threads import Threads, batched
 from .tiles import WHITE, Image
 
 _PATCHES_PER_TASK = 16

@@ -1,51 +1,34 @@
 """One ingest: plan it, run it, commit as slides finish."""
 
 import os
-import re
 import sys
 import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..grid import DEFAULT_MAGNIFICATIONS, base_magnification, format_levels
-from ..progress import progress_bar
+from ..progress import describe_skipped, progress_bar
+from ..publishing import IngestResult, Publisher
 from ..store import Store
-from ..tables import Location, store_folder
-from ..writing import commit, create_set, open_existing
-from .discover import describe_skipped, discover
+from ..tables import Location, default_set_name, store_folder
+from ..writing import create_set, open_existing
+from .discover import discover
 from .embed import make_recipe
 from .encoders import resolve_encoder
 from .engines import EnginePlan, count_gpus, plan_engine
 from .slide import ScaleOption
-from .worker import Job, Outcome
+from .worker import Job
 
 if TYPE_CHECKING:
     from .pool import Resources
 
 # Beyond this, one process's reading threads would queue for the interpreter.
 _CORES_PER_CPU_WORKER = 8
-# Every commit adds a version that lists all slides, so slides that finish close together share one.
-_COMMIT_INTERVAL_S = 2.0
-
-
-@dataclass
-class IngestResult:
-    """What a run did. `unchanged` slides needed nothing; `failed` maps each slide to the reason."""
-
-    store: str
-    feature_set: str
-    done: list[str] = field(default_factory=list)
-    unchanged: list[str] = field(default_factory=list)
-    empty: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-    absent_magnifications: dict[str, list[float]] = field(default_factory=dict)
-    embedded_patches: int = 0
-    seconds: float = 0.0
 
 
 def ingest(
@@ -78,7 +61,7 @@ def ingest(
     found = discover([paths] if isinstance(paths, str | os.PathLike) else paths)
     resolved = resolve_encoder(encoder, None if weights is None else Path(weights))
     recipe = make_recipe(resolved, levels, patch_size_px, dtype)
-    name = name or re.sub(r"[^A-Za-z0-9_.-]", "-", resolved.name.rsplit("/", 1)[-1])
+    name = name or default_set_name(resolved.name)
     existing = open_existing(folder, name, recipe)
     records = existing.records if existing else {}
     every_job = [Job(file, name, levels, scale, records.get(file.slide)) for file in found.files]
@@ -88,7 +71,7 @@ def ingest(
     size_gb = sum(job.file.size_bytes for job in jobs) / 1e9
     say(f"Slides   {len(every_job)} found, {len(jobs)} to do ({size_gb:.2f} GB)")
     for line in describe_skipped(found.skipped):
-        say(f"         {line}")
+        say(line)
     say(f"Store    {folder}, set {name}")
     say(f"Encoder  {resolved.name}, {recipe.width} wide, on {patch_size_px} px patches")
     say(f"Levels   {format_levels(levels)}")
@@ -127,52 +110,23 @@ def _run(
 
     # Patch counts are unknown until a slide is opened, so file size stands for work in the time left.
     weights = {job.file.slide: max(1, job.file.size_bytes) for job in jobs}
-    waiting: list[Outcome] = []
     ended_weight = ended_slides = 0
-    committed_at = time.monotonic()
     with (
         closing(run_jobs(jobs, engine, store, resources)) as ticks,
-        progress_bar("Embedding", sum(weights.values()), verbose) as bar,
+        Publisher(store, result) as publisher,
     ):
-        try:
-            for number, tick in enumerate(ticks):
-                if number == 0:
-                    began = time.monotonic()
-                    bar.reset()
-                waiting += tick.outcomes
-                ended_slides += len(tick.outcomes)
-                ended_weight += sum(weights[outcome.job.file.slide] for outcome in tick.outcomes)
-                result.embedded_patches += sum(outcome.embedded_patches for outcome in tick.outcomes)
-                patches = result.embedded_patches + sum(done for done, _ in tick.under_way.values())
+        first = next(ticks)  # The clock starts once the workers have.
+        began = time.monotonic()
+        with progress_bar("Embedding", sum(weights.values()), verbose) as bar:
+            for tick in chain([first], ticks):
+                for outcome in tick.outcomes:
+                    publisher.add(outcome.update, outcome.embedded_patches)
+                    ended_slides += 1
+                    ended_weight += weights[outcome.job.file.slide]
+                patches = result.patches + sum(done for done, _ in tick.under_way.values())
                 rate = patches / max(time.monotonic() - began, 1)
-                bar.set_postfix_str(
-                    f"{ended_slides}/{len(jobs)} slides, {patches:,} patches, {rate:,.0f} patches/s", False
-                )
-                partial = sum(
-                    weights[slide] * done // total for slide, (done, total) in tick.under_way.items()
-                )
+                counts = f"{ended_slides}/{len(jobs)} slides, {patches:,} patches, {rate:,.0f} patches/s"
+                bar.set_postfix_str(counts, refresh=False)
+                partial = sum(weights[s] * done // total for s, (done, total) in tick.under_way.items())
                 bar.update(ended_weight + partial - bar.n)
-                if waiting and time.monotonic() - committed_at >= _COMMIT_INTERVAL_S:
-                    finished, waiting = waiting, []
-                    _publish(store, finished, result)
-                    committed_at = time.monotonic()
-        finally:
-            if waiting:
-                _publish(store, waiting, result)
-
-
-def _publish(store: Store, outcomes: list[Outcome], result: IngestResult) -> None:
-    overtaken = {u.record.slide for u in commit(store.location, store.name, [o.update for o in outcomes])}
-    latest = Store(store.location, store.name).records if overtaken else {}
-    for outcome in outcomes:
-        slide, record = outcome.job.file.slide, outcome.update.record
-        if slide in overtaken and replace(outcome.job, stored=latest.get(slide)).is_needed:
-            result.failed[slide] = "Another run changed this slide meanwhile. Run the command again."
-        elif record.status == "failed":
-            result.failed[slide] = record.reason or ""
-        elif record.status == "empty":
-            result.empty.append(slide)
-        else:
-            (result.done if outcome.embedded_patches else result.unchanged).append(slide)
-            if absent := [m for m in outcome.job.magnifications if m in record.absent_magnifications]:
-                result.absent_magnifications[slide] = absent
+                publisher.commit_if_due()

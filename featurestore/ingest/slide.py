@@ -13,10 +13,9 @@ import openslide
 import tifffile
 
 from ..errors import SlideError, UsageError
-from ..grid import MPP_AT_1X
+from ..grid import MPP_AT_1X, check_mpp, is_plausible_mpp
 from .tiles import WHITE, Image, TiledLevel, is_decodable
 
-PLAUSIBLE_MPP = (0.05, 8.0)
 MAX_AREA_MM2 = 8000
 MAX_ANISOTROPY = 0.01
 # A level whose downsample is 4.0003 must serve a request for 4.
@@ -38,9 +37,7 @@ class ScaleOption:
     def __post_init__(self) -> None:
         if self.force and self.mpp is None:
             raise UsageError("--force-mpp needs --mpp.")
-        if self.mpp is not None and not _is_plausible(self.mpp):
-            low, high = PLAUSIBLE_MPP
-            raise UsageError(f"--mpp is µm per pixel, from {low:g} to {high:g}: 0.25 at 40×, 0.5 at 20×.")
+        check_mpp(self.mpp)
 
 
 class OpenSlideLevel:
@@ -139,14 +136,14 @@ class Slide:
             self._number(openslide.PROPERTY_NAME_MPP_X),
             self._number(openslide.PROPERTY_NAME_MPP_Y),
         )
-        if across and _is_plausible(across):
+        if across and is_plausible_mpp(across):
             if down and abs(down / across - 1) > MAX_ANISOTROPY:
                 raise SlideError(
                     f"Its pixels are not square: {across:g} × {down:g} µm. If the header is wrong, "
                     "give --mpp with --force-mpp."
                 )
             return across, "header"
-        if self.objective_power and _is_plausible(MPP_AT_1X / self.objective_power):
+        if self.objective_power and is_plausible_mpp(MPP_AT_1X / self.objective_power):
             return MPP_AT_1X / self.objective_power, "objective"
         if option.mpp:
             return option.mpp, "user"
@@ -202,7 +199,3 @@ def resize(image: Image, width_px: int, height_px: int) -> Image:
     if image.shape[:2] == (height_px, width_px):
         return image
     return np.asarray(cv2.resize(image, (width_px, height_px), interpolation=cv2.INTER_AREA), np.uint8)
-
-
-def _is_plausible(mpp: float) -> bool:
-    return PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]

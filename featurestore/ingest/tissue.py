@@ -15,8 +15,8 @@ from skimage.filters import threshold_otsu
 from skimage.morphology import remove_small_holes
 
 from ..grid import Keys, SlideGrid, child_keys, octaves, z_sorted
+from ..threads import Threads
 from .slide import Slide, resize
-from .threads import Threads
 from .tiles import Image
 
 # Stored in the recipe. Any change to what `find_tissue` returns needs a new name.

@@ -17,6 +17,7 @@ from .discover import SlideFile
 from .embed import Embedder, MappedSlide
 from .engines import EnginePlan
 from .slide import ScaleOption
+from .spool import coarsest_first
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,11 @@ class Job:
 
     @property
     def is_needed(self) -> bool:
-        stored, file = self.stored, self.file
+        stored = self.stored
         return (
             stored is None
             or stored.status == "failed"
-            or (stored.path, stored.size_bytes, stored.modified_ns)
-            != (str(file.path), file.size_bytes, file.modified_ns)
+            or not stored.is_of_same_file(self.new_record())
             or self.changes_scale
             or bool(self.levels_lacking(stored))
         )
@@ -107,9 +107,9 @@ class Worker:
         if stored and stored.fingerprint == record.fingerprint and not job.changes_scale:
             kept = self._store.record(record.slide)
             return self._extend(job, replace(kept, path=record.path, modified_ns=record.modified_ns))
-        if stored and stored.path not in (None, record.path) and stored.fingerprint != record.fingerprint:
+        if stored and stored.path != record.path and stored.fingerprint != record.fingerprint:
             raise SlideError(
-                f"The set already holds a different slide with this id, from {stored.path}. "
+                f"The set already holds a different slide with this id, from {stored.path or 'an export'}. "
                 "Rename this file, or drop the stored slide with `fs remove`."
             )
         with self._embedder.open(job.file.path, job.scale) as mapped:
@@ -158,7 +158,8 @@ class Worker:
         total = sum(map(len, wanted.values()))
         with closing(self._embedder.embed(mapped, wanted)) as batches:
             rows = chain(self._counted(record.slide, batches, total), kept_rows)
-            fragment = write_fragment(self._store, record.slide, record.revision, rows)
+            with coarsest_first(rows, self._store.location) as ordered:
+                fragment = write_fragment(self._store, record.slide, record.revision, ordered)
         return Outcome(job, SlideUpdate(record, fragment, job.stored_revision), total)
 
     def _counted(self, slide: str, batches: Iterable[pa.RecordBatch], total: int) -> Iterator[pa.RecordBatch]:

@@ -1,0 +1,215 @@
+"""Commands that use finished runs."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import featurestore
+import featurestore_trainers as trainers
+from featurestore import UsageError
+
+from .label_options import Censored, Endpoint, Event, PatientColumn, SlideColumn, Target, Time, Where
+from .options import DeviceOption, ForceMppOption, JsonOption, MppOption, SetOption, WeightsOption
+from .output import counted, format_table, print_json
+
+if TYPE_CHECKING:
+    from featurestore_trainers import Standing
+
+RunArgument = Annotated[Path, Argument(metavar="RUN", help="A folder that `fs train` wrote.")]
+RunStoreOption = Annotated[
+    str | None,
+    Option(
+        "--store", envvar="FS_STORE", metavar="DIR", help="Default: the store that the run was trained on."
+    ),
+]
+_METRIC_NAMES = {"auc": "AUC", "c_index": "c-index"}
+
+
+def predict(
+    run: RunArgument,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="CSV", help="Where to write one row a patient.")
+    ],
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[SLIDE_FILE]...", help="Slide files or folders. Default: the store's slides."),
+    ] = None,
+    label_file: Annotated[
+        Path | None,
+        Option("--labels", metavar="FILE", help="Score against these, read as in training by default."),
+    ] = None,
+    target: Target = None,
+    time: Time = None,
+    event: Event = None,
+    censored: Censored = None,
+    endpoint: Endpoint = None,
+    where: Where = None,
+    patient_column: PatientColumn = None,
+    slide_column: SlideColumn = None,
+    fold: Annotated[int | None, Option(help="Use this fold's model instead of all.")] = None,
+    store: RunStoreOption = None,
+    feature_set: SetOption = None,
+    encoder: Annotated[
+        str | None, Option(metavar="DIR", help="The encoder's folder, if it was ingested from one.")
+    ] = None,
+    weights: WeightsOption = None,
+    mpp: MppOption = None,
+    force_mpp: ForceMppOption = False,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Apply a run's folds, as an ensemble, to a store or to slide files."""
+    columns = trainers.LabelColumns(
+        target, time, event, censored, endpoint, patient_column, slide_column, tuple(where or ())
+    )
+    if label_file is None and columns != trainers.LabelColumns():
+        raise UsageError("Column options and --where need --labels.")
+    if label_file and output.exists() and output.samefile(label_file):
+        raise UsageError(f"--output would overwrite {label_file}.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    trained = trainers.Run(run)
+    result = trainers.predict(
+        trained,
+        files or trained.open_store(store, feature_set),
+        label_file,
+        columns,
+        fold=fold,
+        device=device,
+        encoder=encoder,
+        weights=weights,
+        mpp=mpp,
+        force_mpp=force_mpp,
+    )
+    if result.rows:
+        result.write(output)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        embedded = f", embedding {counted(result.embedded_patches, 'patch', 'patches')}" if files else ""
+        if result.rows:
+            print(f"Predicted for {counted(len(result.rows), 'patient')}{embedded}. Wrote {output}.")
+        if seen := sum(bool(row["seen_in_training"]) for row in result.rows):
+            print(f"The run trained on {seen} of them. They are marked seen_in_training, and not scored.")
+        if result.metrics:
+            scored = counted(result.metrics["patients"], "new patient")
+            print(f"On {scored}: {describe_metrics(result.metrics)}.")
+        for patient, reason in result.failed.items():
+            print(f"failed  {patient}: {reason}")
+    if result.failed:
+        raise typer.Exit(1)
+
+
+def heatmap(
+    run: RunArgument,
+    slide: Annotated[str, Argument(metavar="SLIDE", help="A slide in the store.")],
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .png, .pdf or .svg, or a folder. Default: in RUN/heatmaps.",
+        ),
+    ] = None,
+    fold: Annotated[
+        int | None, Option(help="Default: the fold that held the slide out, or else all.")
+    ] = None,
+    store: RunStoreOption = None,
+    feature_set: SetOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Draw where a model looked, and write it as GeoJSON for QuPath."""
+    trained = trainers.Run(run)
+    opened = trained.open_store(store, feature_set)
+    slide = slide if slide in opened.placements else featurestore.slide_id(slide)
+    attention = trainers.slide_attention(trained, opened, slide, fold, device)
+    picture = output or run / "heatmaps"
+    if picture.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
+        picture /= f"{Path(slide).name}.png"
+    featurestore.write_json(picture.with_suffix(".geojson"), attention.geojson(), indent=None)
+    attention.figure().savefig(picture, dpi=130)
+    if as_json:
+        print_json(
+            {"caption": attention.caption, "picture": picture, "geojson": picture.with_suffix(".geojson")}
+        )
+    else:
+        print(f"{attention.caption}\nWrote {picture} and {picture.with_suffix('.geojson')}.")
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Runs, or folders that hold several.")],
+    outputs: Annotated[
+        list[Path] | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Also write a .csv, .md, .txt, or a plot as .png, .pdf or .svg. Repeatable.",
+        ),
+    ] = None,
+    unpaired: Annotated[
+        bool, Option("--unpaired", help="List runs on different folds, without differences.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Put runs in one table and plot, with paired confidence intervals."""
+    if wrong := [
+        path for path in outputs or () if path.suffix not in (".csv", ".md", ".txt", ".png", ".pdf", ".svg")
+    ]:
+        raise UsageError(f"--output must end in .csv, .md, .txt, .png, .pdf or .svg, unlike {wrong[0]}.")
+    standings = trainers.compare(runs, paired=not unpaired)
+    for path in outputs or ():
+        if path.suffix == ".csv":
+            trainers.write_comparison(standings, path)
+        elif path.suffix in (".md", ".txt"):
+            path.write_text(_format_standings(standings, markdown=path.suffix == ".md") + "\n", "utf-8")
+        else:
+            trainers.plot_comparison(standings).savefig(path, dpi=130)
+    print_json(list(map(asdict, standings))) if as_json else print_standings(standings)
+
+
+def print_standings(standings: list["Standing"]) -> None:
+    print(_format_standings(standings, markdown=False))
+
+
+def describe_metrics(metrics: dict[str, Any]) -> str:
+    parts = [f"{_METRIC_NAMES[metrics['metric']]} {_spread(metrics['mean'], metrics['std'])}"]
+    if metrics["ci95"] and metrics["mean"] is not None:
+        parts[0] += f" (95% CI {_interval(metrics['ci95'])})"
+    if metrics["mean"] is not None and (undefined := metrics["folds"].count(None)):
+        parts[0] += f", undefined in {counted(undefined, 'fold')}"
+    others = {"accuracy": "accuracy", "f1": "F1"}
+    return ", ".join(
+        parts + [f"{name} {metrics[key]['mean']:.3f}" for key, name in others.items() if key in metrics]
+    )
+
+
+def _format_standings(standings: list["Standing"], markdown: bool) -> str:
+    metric = " or ".join(sorted({_METRIC_NAMES[standing.metric] for standing in standings}))
+    rows = [
+        [
+            re.sub(r"[\\`*_|<>\[\]&]", r"\\\g<0>", each.run) if markdown else each.run,
+            each.model,
+            _spread(each.mean, each.std),
+            _interval(each.ci95),
+            ""
+            if each.difference is None
+            else f"{each.difference:+.3f} ({_interval(each.difference_ci95, '+')})",
+        ]
+        for each in standings
+    ]
+    headers = ["run", "model", f"{metric} ± SD of folds", "95% CI", "against the best (95% CI)"]
+    return format_table(rows, headers, markdown)
+
+
+def _spread(mean: float | None, std: float | None) -> str:
+    return "undefined" if mean is None else f"{mean:.3f}" + ("" if std is None else f" ± {std:.3f}")
+
+
+def _interval(bounds: list[float] | None, sign: str = "") -> str:
+    return f"{bounds[0]:{sign}.3f} to {bounds[1]:{sign}.3f}" if bounds else "undefined"

@@ -1,0 +1,218 @@
+"""Other tools' features into the store: slide by slide, each atomically, and resumably."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import FeatureStoreError, NotFoundError, SlideError, UsageError
+from ..grid import base_magnification, check_mpp, z_order
+from ..progress import describe_skipped, progress_bar
+from ..publishing import IngestResult, Publisher
+from ..recipe import Recipe
+from ..schema import SlideRecord, feature_matrix, patch_batch
+from ..store import Store
+from ..tables import Location, default_set_name, store_folder
+from ..threads import Threads
+from ..writing import SlideUpdate, create_set, write_fragment
+from .foreign import ForeignLevel, Hints, distinct_keys
+from .formats import FORMATS, Files
+
+# Enough to overlap reading with writing and syncing. Each holds one slide.
+_THREADS = 4
+_ROWS_PER_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class _Source:
+    slide: str
+    paths: list[Path]
+
+    def new_record(self, feature_set: str) -> SlideRecord:
+        statuses = [path.stat() for path in self.paths]
+        return SlideRecord(
+            slide=self.slide,
+            feature_set=feature_set,
+            status="done",
+            path=str(self.paths[0]),
+            size_bytes=sum(status.st_size for status in statuses),
+            modified_ns=max(status.st_mtime_ns for status in statuses),
+        )
+
+    def is_stored_as(self, stored: SlideRecord | None) -> bool:
+        return (
+            stored is not None and stored.status != "failed" and stored.is_of_same_file(self.new_record(""))
+        )
+
+
+def import_features(
+    folder: Location,
+    file_format: str,
+    store: Location = "fs-store",
+    *,
+    name: str | None = None,
+    encoder: str | None = None,
+    magnification: float | None = None,
+    patch_size_px: int | None = None,
+    mpp: float | None = None,
+    verbose: bool = True,
+) -> IngestResult:
+    """Import what the set lacks. The options are those of `fs import`."""
+    began, root = time.monotonic(), Path(folder).expanduser().resolve()
+    if file_format not in FORMATS:
+        raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {file_format!r}.")
+    if not root.exists():
+        raise NotFoundError(f"{root} does not exist.")
+    if magnification is not None:
+        base_magnification([magnification])
+    check_mpp(mpp)
+    (files, has_levels), hints = FORMATS[file_format], Hints(magnification, mpp, patch_size_px, encoder)
+    listing = files.find(root, hints)
+    sources = [_Source(slide, paths) for slide, paths in sorted(listing.files.items())]
+    if clash := next((source.paths for source in sources if len(source.paths) > 1 and not has_levels), None):
+        raise FeatureStoreError(f"{clash[0]} and {clash[1]} share one slide id. Import one folder at a time.")
+    if not sources:
+        raise NotFoundError(
+            "\n".join([f"No {file_format} files in {root}.", *describe_skipped(listing.skipped)])
+        )
+
+    recipe = _first_recipe(files, sources, hints)
+    opened = create_set(store_folder(store), name or default_set_name(recipe.encoder or file_format), recipe)
+    result = IngestResult(str(opened.location), opened.name)
+    result.unchanged = [
+        source.slide for source in sources if source.is_stored_as(opened.records.get(source.slide))
+    ]
+    unchanged = set(result.unchanged)
+    pending = [source for source in sources if source.slide not in unchanged]
+    if verbose:
+        plan = [f"Slides   {len(sources)} found, {len(pending)} to do", *describe_skipped(listing.skipped)]
+        plan += [f"Store    {opened.location}, set {opened.name}", f"Features {recipe.describe()}"]
+        print(*plan, sep="\n", file=sys.stderr)
+
+    def convert(source: _Source) -> SlideUpdate:
+        record = replace(source.new_record(opened.name), reader=file_format)
+        try:
+            return _convert(
+                opened, record, [_checked(files.read(path, hints), path) for path in source.paths], hints
+            )
+        except (FeatureStoreError, ValueError, TypeError) as error:
+            return SlideUpdate(replace(record, status="failed", reason=str(error)))
+
+    with (
+        Publisher(opened, result) as publisher,
+        closing(Threads(_THREADS, "import").map_ahead(convert, pending)) as updates,
+        progress_bar("Importing", len(pending), verbose and bool(pending)) as bar,
+    ):
+        for update in updates:
+            publisher.add(update, update.fragment.physical_rows if update.fragment else 0)
+            publisher.commit_if_due()
+            bar.update()
+    result.seconds = time.monotonic() - began
+    return result
+
+
+def _first_recipe(files: Files, sources: list[_Source], hints: Hints) -> Recipe:
+    """The first file that has patches sets the recipe, and the others must match it."""
+    problem = None
+    for path in chain.from_iterable(source.paths for source in sources):
+        try:
+            if len((level := _checked(files.read(path, hints), path)).uv):
+                return _recipe(level, hints)
+        except (SlideError, ValueError, TypeError) as error:
+            problem = problem or error
+    raise FeatureStoreError(f"None of the files could be imported. {problem or 'They hold no patches.'}")
+
+
+def _recipe(level: ForeignLevel, hints: Hints) -> Recipe:
+    return Recipe(
+        width=level.features.shape[1],
+        dtype="float16" if level.features.dtype == np.float16 else "float32",
+        coordinates=level.coordinates,
+        encoder=hints.encoder or level.encoder,
+        patch_size_px=level.patch_size_px or hints.patch_size_px,
+        base_magnification=base_magnification([level.magnification]) if level.magnification else None,
+    )
+
+
+def _checked(level: ForeignLevel, path: Path) -> ForeignLevel:
+    features = level.features
+    if features.dtype.kind != "f" or (len(features) and not features.shape[1]):
+        raise SlideError(
+            f"{path} holds {features.dtype} of shape {features.shape}, not floating-point features."
+        )
+    with np.errstate(over="ignore"):
+        features = features.astype(np.float16 if features.itemsize == 2 else np.float32, copy=False)
+    if not np.isfinite(features).all():
+        raise SlideError(f"{path} holds features that are NaN or infinite. Extract them again.")
+    return replace(level, features=features)
+
+
+def _convert(store: Store, record: SlideRecord, read: list[ForeignLevel], hints: Hints) -> SlideUpdate:
+    """Levels that the slide has from an earlier import, and that these files lack, are kept."""
+    levels = {level.magnification: level for level in read if len(level.uv)}
+    if len(levels) < sum(bool(len(level.uv)) for level in read):
+        raise SlideError("Two of its files are of one magnification. Import one folder at a time.")
+    for level in levels.values():
+        store.recipe.require_same(
+            _recipe(level, hints), f"The set {store.name!r}", "Import it under another --name."
+        )
+    stored = store.records[record.slide] if record.slide in store.placements else None
+    replaces = stored.revision if stored else None
+    if not levels:
+        if stored:
+            raise SlideError("Its file holds no patches, though the set has some. See `fs remove`.")
+        return SlideUpdate(replace(record, status="empty", reason="Its file holds no patches."))
+
+    batches = {magnification: list(_batches(store.recipe, level)) for magnification, level in levels.items()}
+    shapes = {m: list(level.grid_shape) for m, level in levels.items() if level.grid_shape}
+    if stored:
+        if stored.path != record.path:
+            for magnification in batches.keys() & set(stored.magnifications):
+                offered = feature_matrix(pa.Table.from_batches(batches[magnification]))
+                if not np.array_equal(store.read(record.slide, magnification).features, offered):
+                    raise SlideError(
+                        f"The set already holds other features for it, from {stored.path}. "
+                        "Use another --name, or drop the stored slide with `fs remove`."
+                    )
+        shapes = dict(zip(stored.magnifications, stored.grid_shapes, strict=False)) | shapes
+        for magnification in set(stored.magnifications) - batches.keys():
+            batches[magnification] = (
+                store.read_table(record.slide, [magnification]).drop_columns("slide").to_batches()
+            )
+
+    finest, base, ordered = levels[max(levels)], store.recipe.base_magnification, sorted(batches)
+    record = replace(
+        record,
+        magnifications=ordered,
+        patches=[sum(map(len, batches[magnification])) for magnification in ordered],
+        grid_shapes=[shapes[magnification] for magnification in ordered]
+        if len(shapes) == len(ordered)
+        else [],
+        width_px=finest.width_px,
+        height_px=finest.height_px,
+        mpp=hints.mpp,
+        mpp_source="user" if hints.mpp else None,
+        base_footprint_px=finest.footprint_px
+        and finest.footprint_px * (finest.magnification / base if base else 1),
+    )
+    rows = chain.from_iterable(batches[magnification] for magnification in ordered)
+    return SlideUpdate(record, write_fragment(store, record.slide, record.revision, rows), replaces)
+
+
+def _batches(recipe: Recipe, level: ForeignLevel) -> Iterator[pa.RecordBatch]:
+    uv = level.uv if level.coordinates == "none" else distinct_keys(level.uv)
+    order = np.argsort(z_order(uv))
+    xy = np.full_like(uv, -1) if level.xy is None else np.rint(level.xy).astype(np.int64)
+    for start in range(0, len(order), _ROWS_PER_BATCH):
+        rows = order[start : start + _ROWS_PER_BATCH]
+        magnifications, tissue = (
+            np.full(len(rows), level.magnification),
+            np.full(len(rows), np.nan, np.float32),
+        )
+        yield patch_batch(recipe, magnifications, uv[rows], xy[rows], tissue, level.features[rows])

@@ -1,0 +1,77 @@
+"""Getting patients' batches to the device before the model needs them."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from featurestore import Store
+
+from .labels import Patient
+from .loaders import Pyramid
+
+# A cohort this small is read once and kept.
+_CACHE_BYTES = 1 << 30
+# An update with more patches than this is split, and its gradients are added up.
+_PATCHES_PER_PASS = {"cpu": 4096, "cuda": 65536}
+
+
+class Feeder:
+    """`waited_seconds` adds up the time that the model has spent waiting for data."""
+
+    def __init__(
+        self, store: Store, patients: Sequence[Patient], magnification: float, device: torch.device
+    ) -> None:
+        self.store, self.magnification, self.device = store, magnification, device
+        self.waited_seconds = 0.0
+        self._sizes = {p.id: sum(self._patches_of(slide) for slide in p.slides) for p in patients}
+        row_bytes = store.recipe.width * getattr(torch, store.recipe.dtype).itemsize
+        self._keeps = sum(self._sizes.values()) * row_bytes <= _CACHE_BYTES
+        self._kept: dict[str, Pyramid] = {}
+
+    def passes(self, patients: Sequence[Patient]) -> list[list[Patient]]:
+        """Consecutive patients, as many at a time as fit one forward pass."""
+        passes: list[list[Patient]] = []
+        room = -1
+        for patient in patients:
+            if self._sizes[patient.id] > room:
+                passes.append([])
+                room = _PATCHES_PER_PASS[self.device.type]
+            passes[-1].append(patient)
+            room -= self._sizes[patient.id]
+        return passes
+
+    def stream(self, passes: Sequence[Sequence[Patient]]) -> Iterator[Pyramid]:
+        """Each pass's batch, read while the one before is in use."""
+        in_memory = all(patient.id in self._kept for patients in passes for patient in patients)
+        batches = map(self._load, passes) if in_memory else self._ahead(passes)
+        for _ in passes:
+            began = time.perf_counter()
+            pyramid = next(batches).to(self.device)
+            self.waited_seconds += time.perf_counter() - began
+            yield pyramid
+            self.waited_seconds += pyramid.fetch_seconds
+
+    def _ahead(self, passes: Iterable[Sequence[Patient]]) -> Iterator[Pyramid]:
+        with ThreadPoolExecutor(1, "load") as thread:
+            loading = None
+            for patients in passes:
+                loaded, loading = loading, thread.submit(self._load, patients)
+                if loaded:
+                    yield loaded.result()
+            if loading:
+                yield loading.result()
+
+    def _load(self, patients: Sequence[Patient]) -> Pyramid:
+        parts = [
+            self._kept.get(p.id) or Pyramid.load(self.store, p.slides, self.magnification) for p in patients
+        ]
+        if self._keeps:
+            self._kept.update(zip((patient.id for patient in patients), parts, strict=True))
+        pyramid = Pyramid.join(parts)
+        return pyramid.pin_memory() if self.device.type == "cuda" else pyramid
+
+    def _patches_of(self, slide: str) -> int:
+        record = self.store.records[slide]
+        return dict(zip(record.magnifications, record.patches, strict=True)).get(self.magnification, 0)

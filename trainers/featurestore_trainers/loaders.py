@@ -1,0 +1,187 @@
+"""Coordinate-aware loaders. A case is a slide id, or a list of slide ids that get one prediction."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from featurestore import PatchSource, child_keys, octaves
+
+from .segments import Segments
+
+Case = str | Sequence[str]
+_TENSORS = ("features", "uv", "slide", "case")
+
+
+@dataclass(frozen=True)
+class Bags:
+    """The patches of `count` cases at one level, end to end, with no padding.
+
+    Patch i has `features[i]` (as stored) and the key `uv[i]`. It lies on `slide_ids[slide[i]]`, and belongs
+    to case `case[i]`.
+    """
+
+    features: Tensor
+    uv: Tensor
+    slide: Tensor
+    case: Tensor
+    count: int
+    slide_ids: tuple[str, ...]
+    magnification: float
+
+    def __len__(self) -> int:
+        return len(self.uv)
+
+    @cached_property
+    def segments(self) -> Segments:
+        """The patches by case."""
+        return Segments(self.case, self.count)
+
+    def to(self, device: torch.device | str) -> "Bags":
+        moved: dict[str, Any] = {name: getattr(self, name).to(device, non_blocking=True) for name in _TENSORS}
+        return replace(self, **moved)
+
+    def pin_memory(self) -> "Bags":
+        return replace(self, features=self.features.pin_memory())
+
+    @staticmethod
+    def join(parts: Sequence["Bags"]) -> "Bags":
+        if len(parts) == 1:
+            return parts[0]
+        slides_before = np.cumsum([0, *(len(part.slide_ids) for part in parts)])
+        cases_before = np.cumsum([0, *(part.count for part in parts)])
+        sizes = [len(part) for part in parts]
+        return Bags(
+            torch.cat([part.features for part in parts if len(part)] or [parts[0].features]),
+            torch.cat([part.uv for part in parts]),
+            torch.cat([part.slide for part in parts]) + torch.from_numpy(slides_before[:-1].repeat(sizes)),
+            torch.cat([part.case for part in parts]) + torch.from_numpy(cases_before[:-1].repeat(sizes)),
+            int(cases_before[-1]),
+            tuple(slide for part in parts for slide in part.slide_ids),
+            parts[0].magnification,
+        )
+
+
+@dataclass
+class Pyramid:
+    """A batch of cases read from the top down: `top` is loaded, and `below` fetches only what is chosen."""
+
+    source: PatchSource
+    top: Bags
+    case_of_slide: tuple[int, ...]
+    fetch_seconds: float = 0.0
+
+    @staticmethod
+    def load(source: PatchSource, case: Case, magnification: float) -> "Pyramid":
+        slides = (case,) if isinstance(case, str) else tuple(case)
+        nothing = torch.empty(0, dtype=torch.int64)
+        empty = Bags(torch.empty(0, source.recipe.width), nothing.view(0, 2), nothing, nothing, 1, slides, 0)
+        pyramid = Pyramid(source, empty, (0,) * len(slides))
+        return replace(pyramid, top=pyramid._fetch({}, magnification, whole_cases={0})[0])
+
+    @staticmethod
+    def join(parts: Sequence["Pyramid"]) -> "Pyramid":
+        cases_before = np.cumsum([0, *(part.top.count for part in parts)]).tolist()
+        owners = [
+            before + case
+            for part, before in zip(parts, cases_before, strict=False)
+            for case in part.case_of_slide
+        ]
+        return Pyramid(parts[0].source, Bags.join([part.top for part in parts]), tuple(owners))
+
+    def to(self, device: torch.device | str) -> "Pyramid":
+        return replace(self, top=self.top.to(device))
+
+    def pin_memory(self) -> "Pyramid":
+        return replace(self, top=self.top.pin_memory())
+
+    def below(
+        self, bags: Bags, chosen: Tensor, magnification: float, restart: bool = False
+    ) -> tuple[Bags, Tensor]:
+        """The patches of a finer level under rows `chosen` of `bags`, for all cases in one look-up.
+
+        Also returns each patch's ancestor, as a position in `chosen`. With `restart`, a case that would be
+        left with nothing gets its whole level instead, with ancestor -1.
+        """
+        began = time.perf_counter()
+        generations = octaves(bags.magnification, magnification)
+        slides, parents = bags.slide[chosen].cpu().numpy(), bags.uv[chosen].cpu().numpy()
+        keys, ancestors = child_keys(parents, generations), np.arange(len(parents)).repeat(4**generations)
+        asked = {}
+        for slide in np.unique(slides).tolist():
+            rows = slides[ancestors] == slide
+            asked[slide] = keys[rows], ancestors[rows]
+        found, ancestor = self._fetch(asked, magnification, set())
+        if restart and (orphans := set(range(bags.count)) - set(found.case.unique().tolist())):
+            found, ancestor = self._fetch(asked, magnification, orphans)
+        self.fetch_seconds += time.perf_counter() - began
+        return found.to(bags.uv.device), ancestor.to(bags.uv.device)
+
+    def _fetch(
+        self, asked: dict[int, tuple[np.ndarray, np.ndarray]], magnification: float, whole_cases: set[int]
+    ) -> tuple[Bags, Tensor]:
+        """`asked` maps a slide's number to keys and their ancestors. An absent level gives nothing."""
+        numbers, requests, ancestors = [], [], []
+        for number, (slide, case) in enumerate(zip(self.top.slide_ids, self.case_of_slide, strict=True)):
+            if (case in whole_cases or number in asked) and magnification in self.source.magnifications(
+                slide
+            ):
+                keys = self.source.keys(slide, magnification) if case in whole_cases else asked[number][0]
+                numbers.append(number)
+                requests.append((slide, keys))
+                ancestors.append(np.full(len(keys), -1) if case in whole_cases else asked[number][1])
+        if not requests:
+            nothing: dict[str, Any] = {name: getattr(self.top, name)[:0] for name in _TENSORS}
+            return replace(self.top, magnification=magnification, **nothing), nothing["slide"]
+        found = self.source.lookup(requests, magnification, missing="skip")
+        slides = np.array(numbers)[found.request]
+        bags = replace(
+            self.top,
+            features=torch.from_numpy(found.features),
+            uv=torch.from_numpy(found.uv).contiguous(),
+            slide=torch.from_numpy(slides),
+            case=torch.from_numpy(np.array(self.case_of_slide)[slides]),
+            magnification=magnification,
+        )
+        return bags, torch.from_numpy(np.concatenate(ancestors)[found.asked])
+
+
+class PyramidDataset(Dataset[tuple[Pyramid, int]]):
+    """Items are (pyramid, case number), with the patches at `magnification` as the top."""
+
+    def __init__(self, source: PatchSource, cases: Sequence[Case], magnification: float) -> None:
+        self.source, self.cases, self.magnification = source, list(cases), magnification
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, number: int) -> tuple[Pyramid, int]:
+        return Pyramid.load(self.source, self.cases[number], self.magnification), number
+
+    @staticmethod
+    def collate(items: Sequence[tuple[Any, int]]) -> tuple[Any, Tensor]:
+        parts, numbers = zip(*items, strict=True)
+        return parts[0].join(parts), torch.tensor(numbers)
+
+    def loader(self, batch_size: int = 1, **options: Any) -> DataLoader[Any]:
+        """A DataLoader of (batch, case numbers). Its workers are spawned, since Lance is not fork-safe."""
+        if options.get("num_workers"):
+            options = {"multiprocessing_context": "spawn", "persistent_workers": True, **options}
+        return DataLoader(self, batch_size, collate_fn=self.collate, **options)
+
+
+class BagDataset(PyramidDataset):
+    """Items are (bags, case number): every patch of one level, with its coordinates."""
+
+    def __getitem__(self, number: int) -> tuple[Bags, int]:  # type: ignore[override]
+        for slide in [case] if isinstance(case := self.cases[number], str) else case:
+            self.source.keys(
+                slide, self.magnification
+            )  # A level that is absent is an error, not an empty bag.
+        return super().__getitem__(number)[0].top, number

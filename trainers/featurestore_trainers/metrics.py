@@ -1,0 +1,120 @@
+"""Scores against labels. `classes` is empty for survival, and None stands for an undefined metric."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+
+from .labels import Patient
+
+_RESAMPLES = 2000
+_PAIR_BLOCK = 1024
+_RISK_TIE = 1e-8
+
+Scored = tuple[Sequence[Patient], np.ndarray]
+"""Patients, and their (n, classes) probabilities or (n, 1) risks."""
+
+
+def c_index(times: Sequence[float], events: Sequence[bool], risks: np.ndarray) -> float | None:
+    """Harrell's concordance."""
+    from lifelines.utils import concordance_index
+
+    try:
+        return float(concordance_index(times, -risks, events))
+    except ZeroDivisionError:
+        return None
+
+
+def main_metric(patients: Sequence[Patient], scores: np.ndarray, classes: Sequence[str]) -> float | None:
+    """The c-index, or the AUC: for several classes, the mean of each against the rest."""
+    if not classes:
+        return c_index([p.time or 0.0 for p in patients], [bool(p.event) for p in patients], scores[:, 0])
+    truth = _one_hot(patients, classes)
+    return float(roc_auc_score(truth, scores, average="macro")) if truth.any(0).all() else None
+
+
+def summarise(folds: Sequence[Scored], classes: Sequence[str]) -> dict[str, Any]:
+    """The contents of metrics.json."""
+    interval = percentile_interval(resampled_means(folds, classes))
+    summary = {
+        "metric": "auc" if classes else "c_index",
+        **_spread([main_metric(*fold, classes) for fold in folds]),
+        "ci95": interval,
+        "patients": len({patient.id for patients, _ in folds for patient in patients}),
+    }
+    if classes:
+        calls = [
+            ([p.label for p in patients], np.array(classes)[scores.argmax(1)]) for patients, scores in folds
+        ]
+        summary["accuracy"] = _spread([float(accuracy_score(*call)) for call in calls])
+        summary["f1"] = _spread([float(f1_score(*call, average="macro", zero_division=0)) for call in calls])
+    return summary
+
+
+def resampled_means(folds: Sequence[Scored], classes: Sequence[str]) -> np.ndarray:
+    """The mean of the folds' metrics over bootstrap resamples of the patients.
+
+    The resamples depend only on the patients' ids, so two runs on the same folds are paired.
+    """
+    ids = sorted({patient.id for patients, _ in folds for patient in patients})
+    position = {patient_id: number for number, patient_id in enumerate(ids)}
+    counts = np.random.default_rng(0).multinomial(len(ids), np.full(len(ids), 1 / len(ids)), _RESAMPLES)
+    values = np.ma.masked_invalid(
+        [
+            weighted_metric(p, scores, classes, counts[:, [position[each.id] for each in p]])
+            for p, scores in folds
+        ]
+    )
+    return np.asarray(values.mean(0).filled(np.nan))
+
+
+def weighted_metric(
+    patients: Sequence[Patient], scores: np.ndarray, classes: Sequence[str], weights: np.ndarray
+) -> np.ndarray:
+    """`main_metric` under each row of patient weights. Both metrics are shares of rightly ordered pairs."""
+    weights = weights.astype(np.float32)
+    if not classes:
+        events = np.array([patient.event for patient in patients], bool)
+        # At equal times, an event comes before a censoring.
+        times = np.unique([patient.time or 0.0 for patient in patients], return_inverse=True)[1]
+        return _concordance(2 * times + ~events, events, scores[:, 0], weights, _RISK_TIE)
+    truth = _one_hot(patients, classes)
+    shares = [
+        _concordance(~member, member, score, weights, 0)
+        for member, score in zip(truth.T, scores.T, strict=True)
+    ]
+    return np.asarray(np.mean(shares, axis=0))
+
+
+def percentile_interval(values: np.ndarray) -> list[float] | None:
+    defined = values[np.isfinite(values)]
+    return np.quantile(defined, [0.025, 0.975]).tolist() if len(defined) else None
+
+
+def _concordance(
+    order: np.ndarray, leads: np.ndarray, scores: np.ndarray, weights: np.ndarray, tie: float
+) -> np.ndarray:
+    """Of pairs where one that `leads` is earlier in `order`, the share in which it scores higher."""
+    right, total = np.zeros((2, len(weights)))
+    for rows in np.array_split(np.flatnonzero(leads), 1 + leads.sum() // _PAIR_BLOCK):
+        comparable = (order[rows, None] < order).astype(np.float32)
+        gaps = scores[rows, None] - scores
+        credit = comparable * np.where(abs(gaps) <= tie, 0.5, gaps > 0).astype(np.float32)
+        right += (weights[:, rows] @ credit * weights).sum(1)
+        total += (weights[:, rows] @ comparable * weights).sum(1)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(right / total)
+
+
+def _one_hot(patients: Sequence[Patient], classes: Sequence[str]) -> np.ndarray:
+    return np.array([[patient.label == name for name in classes] for patient in patients])
+
+
+def _spread(values: list[float | None]) -> dict[str, Any]:
+    defined = [value for value in values if value is not None]
+    return {
+        "mean": float(np.mean(defined)) if defined else None,
+        "std": float(np.std(defined, ddof=1)) if len(defined) > 1 else None,
+        "folds": values,
+    }

@@ -1,0 +1,92 @@
+"""Regularised logistic or Cox regression on mean features, solved rather than trained by epochs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.optimize import minimize
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from ..folds import stratified_splits
+from ..labels import Patient
+from ..metrics import main_metric
+from ..objectives import Classification
+from ..schedules import Settings
+from .pooling import MeanPooling
+
+_PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
+_INNER_FOLDS = 5
+_PENALTY_FOR_FEW_PATIENTS = 30.0
+
+
+class LinearOptions(Settings):
+    penalty: float | None = Field(
+        default=None, gt=0, description="Ridge strength (1/C). Default: chosen by inner folds"
+    )
+
+
+class LinearOnMeans(MeanPooling):
+    """Ridge logistic or Cox regression on the mean feature. Takes seconds."""
+
+    Options = LinearOptions
+
+    @torch.no_grad()
+    def solve(self, means: Tensor, patients: Sequence[Patient], seed: int) -> None:
+        """Minimise the summed loss plus penalty/2 × |w|². By default, inner folds choose the penalty."""
+        self.standardize(self.magnifications[0], means)
+        features = (means * self.feature_scale.cpu() + self.feature_shift.cpu()).double().numpy()
+        penalty = self.options.penalty or self._choose_penalty(features, patients, seed)
+        weights, biases = self._regress(features, patients, penalty)
+        self.head.weight.copy_(torch.from_numpy(weights))
+        self.head.bias.copy_(torch.from_numpy(biases))
+
+    def _choose_penalty(self, features: np.ndarray, patients: Sequence[Patient], seed: int) -> float:
+        if np.unique([patient.stratum for patient in patients], return_counts=True)[1].min() < _INNER_FOLDS:
+            return _PENALTY_FOR_FEW_PATIENTS
+        classes = self.objective.classes if isinstance(self.objective, Classification) else ()
+        totals = np.zeros(len(_PENALTIES))
+        for fitting, held_out in stratified_splits(patients, _INNER_FOLDS, seed, grouped=False):
+            for number, penalty in enumerate(_PENALTIES):
+                weights, biases = self._regress(features[fitting], [patients[i] for i in fitting], penalty)
+                scores = self.objective.scores(torch.from_numpy(features[held_out] @ weights.T + biases))
+                totals[number] += main_metric([patients[i] for i in held_out], scores.numpy(), classes) or 0
+        return _PENALTIES[int(totals.argmax())]
+
+    def _regress(
+        self, features: np.ndarray, patients: Sequence[Patient], penalty: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        targets, outputs = self.objective.targets(patients).numpy(), self.objective.outputs
+        if not isinstance(self.objective, Classification):
+            # The Cox score shifts every bin's hazard alike, so risks rank exactly as it does.
+            bins = np.arange(outputs)[:, None]
+            events, at_risk = ((targets[:, 0] == bins) * targets[:, 1]).sum(1), (targets[:, 0] >= bins).sum(1)
+            baseline = np.log((events + 0.5) / (at_risk - events + 0.5))
+            return np.tile(_ridge_cox(features, patients, penalty), (outputs, 1)), baseline
+        fitted = LogisticRegression(C=1 / penalty, max_iter=1000).fit(features, targets[:, 0])
+        weights, biases = np.zeros((outputs, features.shape[1])), np.full(outputs, -30.0)
+        # For two classes scikit-learn gives one row, that of the second against the first.
+        biases[fitted.classes_] = 0
+        rows = fitted.classes_[-len(fitted.coef_) :]
+        weights[rows], biases[rows] = fitted.coef_, fitted.intercept_
+        return weights, biases
+
+
+def _ridge_cox(features: np.ndarray, patients: Sequence[Patient], penalty: float) -> np.ndarray:
+    """Breslow's partial likelihood."""
+    times = np.array([patient.time for patient in patients], float)
+    order = np.argsort(-times, kind="stable")
+    features, events = features[order], np.array([patient.event for patient in patients], float)[order]
+    last_tied = np.searchsorted(-times[order], -times[order], side="right") - 1
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        scores = features @ weights
+        log_at_risk = np.logaddexp.accumulate(scores)[last_tied]
+        shift = scores.max()
+        hazards = np.bincount(last_tied, events * np.exp(shift - log_at_risk), len(scores))
+        expected = np.exp(scores - shift) * hazards[::-1].cumsum()[::-1]
+        loss = events @ (log_at_risk - scores) + penalty / 2 * weights @ weights
+        return loss, (expected - events) @ features + penalty * weights
+
+    return np.asarray(minimize(loss_and_gradient, np.zeros(features.shape[1]), jac=True, method="L-BFGS-B").x)

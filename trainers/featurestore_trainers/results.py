@@ -1,0 +1,54 @@
+"""What a finished run shows: predictions, metrics and plots."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from featurestore import write_json
+
+from . import plots
+from .labels import Patient
+from .metrics import summarise
+from .runs import Run
+from .spreadsheets import write_csv
+
+
+def score_columns(
+    patients: Sequence[Patient], scores: np.ndarray, classes: Sequence[str], with_labels: bool = True
+) -> list[dict[str, object]]:
+    """Each patient's label and scores, as they appear in a CSV file."""
+    rows: list[dict[str, object]] = []
+    for patient, values in zip(patients, scores.tolist(), strict=True):
+        truth = {"label": patient.label} if classes else {"time": patient.time, "event": patient.event}
+        called = {"risk": values[0]}
+        if classes:
+            chances = {f"p_{name}": value for name, value in zip(classes, values, strict=True)}
+            called = {"prediction": classes[int(np.argmax(values))], **chances}
+        rows.append({**(truth if with_labels else {}), **called})
+    return rows
+
+
+def write_results(run: Run) -> None:
+    """metrics.json comes last, as it marks the run finished."""
+    classes, folds = run.settings.classes, run.out_of_fold()
+    rows = [
+        {"patient": patient.id, "fold": number, **columns}
+        for number, (patients, scores) in enumerate(folds)
+        for patient, columns in zip(patients, score_columns(patients, scores, classes), strict=True)
+    ]
+    write_csv(run.folder / "predictions.csv", list(rows[0]), (list(row.values()) for row in rows))
+    roles = [
+        (number, patient, role)
+        for number, fold in enumerate(run.settings.folds)
+        for role in ("train", "validation", "test")
+        for patient in getattr(fold, role)
+    ]
+    write_csv(run.folder / "folds.csv", ["fold", "patient", "role"], roles)
+    histories = [run.fold_result(number).history for number in range(len(folds))]
+    if histories[0]["train_loss"]:
+        plots.save(plots.losses(histories), run.folder / "loss.png")
+    if classes:
+        plots.save(plots.roc_curves(folds, classes), run.folder / "roc.png")
+    else:
+        plots.save(plots.kaplan_meier(folds), run.folder / "kaplan-meier.png")
+    write_json(run.folder / "metrics.json", {"model": run.settings.model, **summarise(folds, classes)})
