@@ -37,7 +37,7 @@ def run_timed(*command):
 
 
 def report(title, headers, rows):
-    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt='.3g')}", flush=True)
+    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt='.4g')}", flush=True)
 
 
 def main(**benchmarks):

@@ -84,7 +84,8 @@ def test_the_demo_contacts_nothing_beyond_loopback(tmp_path):
     if not all(map(shutil.which, ["strace", "ip", "unshare"])) or subprocess.call(["unshare", "-rn", "true"]):
         pytest.skip("needs strace, iproute2 and network namespaces")
     resolve_encoder("resnet50")
-    script = 'ip link set lo up && strace -f -qq --seccomp-bpf -e trace=connect,sendto,bind -o trace "$0" demo --quick'
+    tracer = "strace -f -qq --seccomp-bpf -e trace=connect,sendto,bind -o trace"
+    script = f'ip link set lo up && {tracer} "$0" demo --quick'
     ended = subprocess.run(
         ["unshare", "-rn", "sh", "-c", script, FS], cwd=tmp_path, capture_output=True, text=True
     )

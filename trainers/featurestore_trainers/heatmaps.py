@@ -21,8 +21,8 @@ from .plots import literal
 from .prediction import Ensemble
 from .runs import Run
 
-_COLOURS = colormaps["turbo"]
-_OPACITY = 0.55
+_COLOURS = colormaps["RdYlBu_r"]
+_OPACITY = 0.6
 # A few extreme patches must not leave all the others one colour.
 _TOP_QUANTILE = 0.995
 _HEAT_FLOOR = 1e-4
@@ -115,7 +115,8 @@ class SlideAttention:
                 heats,
                 strict=True,
             ):
-                canvas[top:bottom, left:right] = heat
+                canvas[top : max(bottom, top + 1), left : max(right, left + 1)] = heat
+        canvas[np.isfinite(canvas)] = _scaled([canvas[np.isfinite(canvas)]])[0]
         extent = (0, canvas.shape[1] / scale, canvas.shape[0] / scale, 0)
         overlay.imshow(
             canvas, _COLOURS, vmin=0, vmax=1, alpha=_OPACITY, extent=extent, interpolation="nearest"
@@ -201,4 +202,5 @@ def _columns(row: SubplotSpec, count: int) -> list[SubplotSpec]:
 def _scaled(parts: list[np.ndarray]) -> list[np.ndarray]:
     values = np.concatenate(parts)
     low, high = values.min(), np.quantile(values, _TOP_QUANTILE)
-    return [((part - low) / ((high if high > low else values.max()) - low or 1)).clip(0, 1) for part in parts]
+    span = (high if high > low else values.max()) - low
+    return [((part - low) / span).clip(0, 1) if span else np.full(len(part), 0.5) for part in parts]
