@@ -91,7 +91,7 @@ def accuracy():
 
 
 def finest_patches(run):
-    """For the finest patches seen on the test slides that have foci: tumour's share of each, and its weight."""
+    """For the finest patches seen on test slides with foci: tumour's share of each, and its weight."""
     store, truth, found = open_store(FOLDER / "test"), np.load(FOLDER / "test.npz"), []
     for slide in (slide for slide in truth if np.nansum(truth[slide])):
         level = slide_attention(Run(run), store, slide).levels[-1]

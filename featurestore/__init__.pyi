@@ -2,6 +2,7 @@ from .bags import Bag as Bag
 from .bags import Children as Children
 from .bags import Lookup as Lookup
 from .bags import PatchSource as PatchSource
+from .collecting import collect_garbage as collect_garbage
 from .devices import choose_device as choose_device
 from .errors import FeatureStoreError as FeatureStoreError
 from .errors import NotFoundError as NotFoundError
@@ -18,9 +19,15 @@ from .names import slide_id as slide_id
 from .progress import progress_bar as progress_bar
 from .publishing import IngestResult as IngestResult
 from .recipe import Recipe as Recipe
+from .repairing import repair as repair
 from .schema import SlideRecord as SlideRecord
 from .schema import feature_matrix as feature_matrix
+from .spreadsheets import Sheet as Sheet
+from .spreadsheets import plain_name as plain_name
+from .spreadsheets import read_sheet as read_sheet
+from .spreadsheets import write_csv as write_csv
 from .store import Store as Store
 from .store import open_store as open_store
 from .tables import list_sets as list_sets
+from .verifying import verify as verify
 from .writing import remove_slides as remove_slides

@@ -1,6 +1,7 @@
 """The `slides` table: what is known of each slide, and how it fared in each set."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import lance
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from .layout import Placement
 from .schema import IMAGE_COLUMNS, SLIDES_SCHEMA, SlideRecord
 
-FACT_COLUMNS = [name for name in SLIDES_SCHEMA.names if name not in IMAGE_COLUMNS]
+FACT_COLUMNS = [name for name in SLIDES_SCHEMA.names if name not in (*IMAGE_COLUMNS, "record_checksum")]
 
 
 def read_facts(catalog: lance.LanceDataset, feature_set: str) -> pa.Table:
@@ -23,8 +24,12 @@ def records_in_force(facts: pa.Table, placements: dict[str, Placement]) -> dict[
     for row in facts.to_pylist():
         placement = placements.get(row["slide"])
         if placement.revision == row["revision"] if placement else row["status"] != "done":
-            records[row["slide"]] = SlideRecord(**row)
+            records[row["slide"]] = record_from(row)
     return records
+
+
+def record_from(row: dict[str, Any]) -> SlideRecord:
+    return SlideRecord(**{name: value for name, value in row.items() if name != "record_checksum"})
 
 
 def read_images(catalog: lance.LanceDataset, revision: str) -> dict[str, bytes | None]:

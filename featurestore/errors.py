@@ -20,6 +20,10 @@ class SlideError(FeatureStoreError):
     """One slide cannot be processed; the others can."""
 
 
+class StoreWriteError(FeatureStoreError):
+    """The store cannot be written, which is no slide's fault."""
+
+
 def nearest_names(wanted: str, names: Iterable[str], count: int = 5) -> str:
     """The known names most like `wanted`, for an error message."""
     by_folded = {name.casefold(): name for name in sorted(names)}

@@ -1,6 +1,7 @@
 """Which rows of a feature set belong to which slide."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import lance
 import numpy as np
@@ -45,11 +46,19 @@ def place_slides(table: lance.LanceDataset) -> dict[str, Placement]:
             add(described.metadata["slide"], described.metadata["revision"], extent)
             continue
         owners = fragment.to_table(columns=["slide", "revision"])
-        runs = pc.run_end_encode(owners["slide"].combine_chunks())
-        ends = runs.run_ends.to_pylist()
-        for slide, start, end in zip(runs.values.to_pylist(), [0, *ends], ends, strict=False):
-            add(slide, owners["revision"][start].as_py(), Extent(fragment, start, end - start))
+        for slide, start, count in slide_runs(owners["slide"].combine_chunks()):
+            add(slide, owners["revision"][start].as_py(), Extent(fragment, start, count))
     return placements
+
+
+def slide_runs(slides: pa.Array) -> list[tuple[str, int, int]]:
+    """The slide, start and length of each run of equal ids."""
+    runs = pc.run_end_encode(slides)
+    bounds = pairwise([0, *runs.run_ends.to_pylist()])
+    return [
+        (slide, start, end - start)
+        for slide, (start, end) in zip(runs.values.to_pylist(), bounds, strict=True)
+    ]
 
 
 class LevelIndex:

@@ -40,8 +40,8 @@ class _Pages:
 
 
 class FeatureReader:
-    def __init__(self, table: lance.LanceDataset, recipe: Recipe) -> None:
-        self._table = table
+    def __init__(self, table: lance.LanceDataset, recipe: Recipe, is_local: bool) -> None:
+        self._table, self._is_local = table, is_local
         self._recipe = recipe
         self._row_bytes = recipe.width * np.dtype(recipe.dtype).itemsize
         self._pages: dict[int, _Pages | None] = {}
@@ -68,7 +68,7 @@ class FeatureReader:
     def _fill(self, placement: Placement, rows: NDArray[Any], out: NDArray[Any]) -> int:
         """Read one slide's rows into `out`, and count the requests that this took."""
         first = placement.extents[0]
-        if len(placement.extents) == 1 and (pages := self._pages_of(first.fragment)):
+        if self._is_local and len(placement.extents) == 1 and (pages := self._pages_of(first.fragment)):
             return self._copy(pages, rows.astype(np.int64) + first.start, out)
         for extent in placement.extents:
             inside = (rows >= 0) & (rows < extent.count)

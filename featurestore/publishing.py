@@ -1,19 +1,27 @@
 """Committing a run's slides as they finish, and the account of the run."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
+from .leases import lease
 from .store import Store
-from .writing import SlideUpdate, commit
+from .writing import SlideUpdate, commit, writing_to
 
-# Every commit adds a version that lists all slides, so slides that finish close together share one.
-_COMMIT_INTERVAL_S = 2.0
+# Every commit adds a version that lists all slides. Spacing commits in proportion to the set's size keeps
+# their time and bytes proportional to it too: 30 s apart at 1,000 slides.
+_MIN_INTERVAL_S, _INTERVAL_S_PER_SLIDE = 2.0, 0.03
+# Waiting slides hold their thumbnails in memory.
+_MAX_WAITING = 1000
 
 
 @dataclass
 class IngestResult:
-    """What an ingest or import did. `unchanged` slides needed nothing; `failed` gives each one's reason."""
+    """What an ingest or import did. `unchanged` slides needed nothing; `failed` gives each one's reason.
+
+    `stage_seconds` is how long the workers kept storage, decoding and the encoder fully busy.
+    """
 
     store: str
     feature_set: str
@@ -24,6 +32,7 @@ class IngestResult:
     absent_magnifications: dict[str, list[float]] = field(default_factory=dict)
     patches: int = 0
     seconds: float = 0.0
+    stage_seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Publisher:
@@ -33,19 +42,27 @@ class Publisher:
         self._store, self._result = store, result
         self._waiting: list[tuple[SlideUpdate, int]] = []
         self._committed_at = time.monotonic()
+        self._slide_count = len(store.table.fragment_ids())
+        self._held = ExitStack()
 
     def __enter__(self) -> Self:
+        with writing_to(self._store.location):
+            self.lease_path = self._held.enter_context(
+                lease(self._store.location, self._store.name, self._store.version)
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._commit()
+        with self._held:
+            self._commit()
 
     def add(self, update: SlideUpdate, new_patches: int) -> None:
         self._waiting.append((update, new_patches))
         self._result.patches += new_patches
 
     def commit_if_due(self) -> None:
-        if time.monotonic() - self._committed_at >= _COMMIT_INTERVAL_S:
+        interval_s = max(_MIN_INTERVAL_S, _INTERVAL_S_PER_SLIDE * self._slide_count)
+        if time.monotonic() - self._committed_at >= interval_s or len(self._waiting) >= _MAX_WAITING:
             self._commit()
 
     def _commit(self) -> None:
@@ -53,7 +70,9 @@ class Publisher:
             return
         finished, self._waiting = self._waiting, []
         store, result = self._store, self._result
-        overtaken = {u.record.slide for u in commit(store.location, store.name, [u for u, _ in finished])}
+        self._slide_count += len(finished)
+        with writing_to(store.location):
+            overtaken = {u.record.slide for u in commit(store.location, store.name, [u for u, _ in finished])}
         latest = Store(store.location, store.name).records if overtaken else {}
         for update, new_patches in finished:
             record, slide = update.record, update.record.slide

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .checksums import record_checksum
 from .grid import Keys
 from .recipe import FORMAT_VERSION, Recipe
 
@@ -88,6 +89,7 @@ class SlideRecord:
     vendor: str | None = None
     reader: str | None = None
     precision: str | None = None
+    checksum: str | None = None
     revision: str = field(default_factory=new_revision)
     thumbnail: bytes | None = field(default=None, repr=False)
     mask: bytes | None = field(default=None, repr=False)
@@ -128,6 +130,8 @@ SLIDES_SCHEMA = pa.schema(
         ("vendor", pa.string()),
         ("reader", pa.string()),
         ("precision", pa.string()),
+        ("checksum", pa.string()),
+        ("record_checksum", pa.string()),
         ("revision", pa.string()),
         ("thumbnail", pa.large_binary()),
         ("mask", pa.large_binary()),
@@ -137,4 +141,5 @@ SLIDES_SCHEMA = pa.schema(
 
 
 def records_table(records: list[SlideRecord]) -> pa.Table:
-    return pa.Table.from_pylist([vars(record) for record in records], SLIDES_SCHEMA)
+    rows = [vars(record) | {"record_checksum": record_checksum(vars(record))} for record in records]
+    return pa.Table.from_pylist(rows, SLIDES_SCHEMA)

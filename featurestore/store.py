@@ -1,10 +1,11 @@
 """Reading one version of one feature set."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -19,19 +20,19 @@ from .bags import Bag, Children, Lookup
 from .errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
 from .grid import Keys, as_keys, child_keys, format_levels, z_order
 from .layout import LevelIndex, Placement, index_levels, place_slides
+from .locations import Location, brief, store_root
 from .pages import FeatureReader
-from .schema import SlideRecord, new_revision, patch_batch, records_table
+from .schema import SLIDES_SCHEMA, SlideRecord, new_revision, patch_batch
 
 INDEX_CACHE_BYTES = 768 << 20
+PIN_PREFIX = "run-on-"
 
 Region = tuple[float, float, float, float]
 
 _OPEN_STORES: "WeakValueDictionary[str, Store]" = WeakValueDictionary()
 
 
-def open_store(
-    location: tables.Location, feature_set: str | None = None, version: int | None = None
-) -> "Store":
+def open_store(location: Location, feature_set: str | None = None, version: int | None = None) -> "Store":
     """Open a feature set as it is now, or at an earlier `version`. The name is optional if there is one."""
     return Store(location, feature_set, version)
 
@@ -41,17 +42,20 @@ class Store:
 
     def __init__(
         self,
-        location: tables.Location,
+        location: Location,
         feature_set: str | None = None,
         version: int | None = None,
         catalog_version: int | None = None,
     ) -> None:
-        self.location = tables.store_folder(location)
+        self.location = store_root(location)
         self.name = tables.choose_set(self.location, feature_set)
         self.table = tables.open_table(self.location, self.name, version)
         self.recipe = tables.recipe_of(self.table)
-        self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE, catalog_version)
-        self._features = FeatureReader(self.table, self.recipe)
+        try:
+            self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE, catalog_version)
+        except NotFoundError:  # Records name their revision, so a later `slides` serves as well.
+            self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE)
+        self._features = FeatureReader(self.table, self.recipe, isinstance(self.location, Path))
         self._indexes: LRUCache[str, dict[float, LevelIndex]] = LRUCache(
             INDEX_CACHE_BYTES, lambda levels: sum(level.size_bytes for level in levels.values())
         )
@@ -71,12 +75,13 @@ class Store:
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
-        return place_slides(self.table)
+        with self._reading():
+            return place_slides(self.table)
 
     @cached_property
     def records(self) -> dict[str, SlideRecord]:
         """What is known of each slide, without its pictures, in order of id."""
-        records = catalog.records_in_force(catalog.read_facts(self.catalog, self.name), self.placements)
+        records = catalog.records_in_force(self._from_catalog(catalog.read_facts, self.name), self.placements)
         # An earlier version can hold rows whose record has since been replaced.
         for slide in self.placements.keys() - records.keys():
             levels = self._index(slide)
@@ -92,13 +97,15 @@ class Store:
 
     def slides(self) -> pa.Table:
         """One row a slide: `slide`, `status` (done, empty or failed), `reason`, levels, scale and more."""
-        return records_table(list(self.records.values())).select(catalog.FACT_COLUMNS)
+        return pa.Table.from_pylist(list(map(vars, self.records.values())), SLIDES_SCHEMA).select(
+            catalog.FACT_COLUMNS
+        )
 
     def record(self, slide: str) -> SlideRecord:
         """A slide's row of `slides`, with its JPEG `thumbnail` and PNG `mask`."""
         if slide not in self.records:
             raise self._no_such_slide(slide)
-        images: dict[str, Any] = catalog.read_images(self.catalog, self.records[slide].revision)
+        images: dict[str, Any] = self._from_catalog(catalog.read_images, self.records[slide].revision)
         return replace(self.records[slide], **images)
 
     def magnifications(self, slide: str) -> list[float]:
@@ -216,6 +223,19 @@ class Store:
         schema = pa.schema([self.table.schema.field(name) for name in names], self.table.schema.metadata)
         return pa.RecordBatchReader.from_batches(schema, batches())
 
+    def pin(self) -> bool:
+        """Keep this version from `fs gc`. False where the store is read-only."""
+        tag = f"{PIN_PREFIX}{self.version}"
+        with suppress(OSError, ValueError):
+            self.table.tags.create(tag, self.version)
+        return tag in self.table.tags.list()
+
+    def _from_catalog(self, read: Callable[[Any, str], Any], key: str) -> Any:
+        with suppress(OSError, pa.ArrowInvalid):
+            return read(self.catalog, key)
+        with self._reading():  # `fs gc` may have merged its files.
+            return read(tables.open_table(self.location, tables.SLIDES_TABLE), key)
+
     def _gather(
         self, parts: list[tuple[str, LevelIndex, Any]]
     ) -> tuple[NDArray[Any], Keys, NDArray[np.int64], NDArray[np.float32]]:
@@ -264,7 +284,7 @@ class Store:
         except (OSError, pa.ArrowInvalid) as error:
             raise FeatureStoreError(
                 f"Cannot read version {self.version} of {self.table.uri}. Its files are damaged, or were "
-                f"cleaned up after it was opened: {error}"
+                f"cleaned up after it was opened ({brief(error)}). See `fs verify`."
             ) from error
 
     def _no_such_slide(self, slide: str) -> NotFoundError:

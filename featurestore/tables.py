@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 import pyarrow as pa
 
-from .errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
+from .errors import FeatureStoreError, NotFoundError, StoreWriteError, UsageError, nearest_names
+from .locations import Location, Root, brief, files_of, list_folder, storage_options, store_root
 from .recipe import FORMAT_VERSION, Recipe
 from .schema import FORMAT_KEY, RECIPE_KEY
 
@@ -21,22 +24,26 @@ SLIDES_TABLE = "slides"
 # 2.0 keeps vectors flat at every width, which `pages` relies on, and scans them faster than 2.1.
 LANCE_FILE_VERSION: Final = "2.0"
 
-Location = str | os.PathLike[str]
+
+def table_uri(root: Root, name: str) -> str:
+    return f"{root}/{name}.lance"
 
 
-def store_folder(location: Location) -> Path:
-    if re.match(r"\w[\w+]+:/", os.fspath(location)):
-        raise UsageError(f"{location} is a URL. A store must be a folder on a local or mounted disk.")
-    return Path(location).expanduser().resolve()
+def manifests(root: Root, name: str) -> dict[int, str]:
+    """Each version's file within the store. Lance's names count down from 2**64."""
+    folder = f"{name}.lance/_versions"
+    matches = (re.fullmatch(r"(\d+)\.manifest", file) for file in list_folder(root, folder))
+    return {min(int(m[1]), 2**64 - 1 - int(m[1])): f"{folder}/{m[0]}" for m in matches if m}
 
 
-def table_path(folder: Path, name: str) -> Path:
-    return folder / f"{name}.lance"
-
-
-def has_table(folder: Path, name: str) -> bool:
+def has_table(root: Root, name: str) -> bool:
     """False too where a table's creation was interrupted before its first commit."""
-    return next((table_path(folder, name) / "_versions").glob("*.manifest"), None) is not None
+    return bool(manifests(root, name))
+
+
+def require_store(root: Root) -> None:
+    if not has_table(root, SLIDES_TABLE):
+        raise NotFoundError(f"There is no store at {root}. Make one with `fs ingest`, or give --store.")
 
 
 def default_set_name(encoder: str) -> str:
@@ -53,55 +60,66 @@ def check_set_name(name: str) -> None:
 
 def list_sets(location: Location) -> list[str]:
     """The names of a store's feature sets. Tables that others keep in the same folder are passed over."""
-    folder = store_folder(location)
-    if not has_table(folder, SLIDES_TABLE):
-        raise NotFoundError(f"There is no store at {folder}. Make one with `fs ingest`, or give --store.")
-    names = sorted(path.stem for path in folder.glob("*.lance") if path.stem != SLIDES_TABLE)
-    return [name for name in names if has_table(folder, name) and _has(open_table(folder, name), RECIPE_KEY)]
+    require_store(root := store_root(location))
+    names = sorted({name[:-6] for name in list_folder(root) if name.endswith(".lance")} - {SLIDES_TABLE})
+    return [name for name in names if has_table(root, name) and _has(open_table(root, name), RECIPE_KEY)]
 
 
-def choose_set(folder: Path, name: str | None) -> str:
-    if name not in (None, SLIDES_TABLE) and has_table(folder, name):
+def choose_set(root: Root, name: str | None) -> str:
+    if name not in (None, SLIDES_TABLE) and has_table(root, name):
         return name
-    names = list_sets(folder)
+    names = list_sets(root)
     if name is not None or not names:
         raise NotFoundError(
-            f"{folder} has no feature set{f' {name!r}' if name else ''}. "
+            f"{root} has no feature set{f' {name!r}' if name else ''}. "
             f"Its sets: {nearest_names(name or '', names, count=20)}."
         )
     if len(names) > 1:
-        raise UsageError(f"{folder} has several feature sets. Choose one with --set: {', '.join(names)}.")
+        raise UsageError(f"{root} has several feature sets. Choose one with --set: {', '.join(names)}.")
     return names[0]
 
 
-def open_table(folder: Path, name: str, version: int | None = None) -> lance.LanceDataset:
+def open_lance(root: Root, name: str, version: int | None = None) -> lance.LanceDataset:
+    return lance.dataset(table_uri(root, name), version=version, storage_options=storage_options(root))
+
+
+def open_table(root: Root, name: str, version: int | None = None) -> lance.LanceDataset:
     try:
-        table = lance.dataset(table_path(folder, name), version=version)
+        table = open_lance(root, name, version)
     except (OSError, ValueError) as error:
-        which = "" if version is None else f"version {version} of "
-        raise FeatureStoreError(f"Cannot open {which}{table_path(folder, name)}: {error}") from error
+        if version is not None and version not in manifests(root, name):
+            raise NotFoundError(
+                f"{table_uri(root, name)} has no version {version}, or `fs gc` has dropped it."
+            ) from None
+        raise FeatureStoreError(
+            f"Cannot open {table_uri(root, name)} ({brief(error)}). Run `fs verify --repair`."
+        ) from error
     if _has(table, FORMAT_KEY) and (found := int(table.schema.metadata[FORMAT_KEY])) > FORMAT_VERSION:
         raise FeatureStoreError(
-            f"{folder} has store format {found}, and this release reads up to {FORMAT_VERSION}. "
+            f"{root} has store format {found}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade wsi-featurestore."
         )
     return table
 
 
-def create_table(folder: Path, name: str, schema: pa.Schema) -> None:
+def create_table(root: Root, name: str, schema: pa.Schema) -> None:
     """Create an empty table unless it exists, or another process creates it first."""
-    if has_table(folder, name):
+    if has_table(root, name):
         return
-    try:
+    from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+
+    # When two processes create one table, Lance lets the later overwrite it, slides and all. So the first
+    # version is made elsewhere, and put in place only if there is none.
+    with tempfile.TemporaryDirectory() as scratch:
         lance.write_dataset(
-            schema.empty_table(), table_path(folder, name), data_storage_version=LANCE_FILE_VERSION
+            schema.empty_table(), table_uri(scratch, name), data_storage_version=LANCE_FILE_VERSION
         )
-    except OSError as error:
-        if not has_table(folder, name):
-            raise FeatureStoreError(
-                f"Cannot create a store in {folder}, which must be a writable folder on a file system "
-                f"with hard links: {error}"
-            ) from error
+        path = manifests(Path(scratch), name)[1]
+        try:
+            with suppress(AlreadyExistsError, PreconditionError):
+                files_of(root).put(path, Path(scratch, path).read_bytes(), mode="create")
+        except (BaseError, OSError) as error:
+            raise StoreWriteError(f"Cannot create a store in {root}: {brief(error)}.") from error
 
 
 def recipe_of(table: lance.LanceDataset) -> Recipe:

@@ -1,18 +1,22 @@
 """Writing a feature set: any process writes a slide's fragment, and one commit publishes it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import lance
 import pyarrow as pa
-import pyarrow.compute as pc
 from lance.commit import CommitConflictError
 from lance.fragment import FragmentMetadata, LanceFragment
+from obstore.exceptions import BaseError as ObjectStoreError
 
 from . import catalog, tables
-from .errors import FeatureStoreError
+from .checksums import RowsChecksum
+from .errors import FeatureStoreError, StoreWriteError
 from .files import sync
+from .locations import Root, brief, files_of, require_atomic_commits, storage_options
 from .recipe import Recipe
 from .schema import SLIDES_SCHEMA, SlideRecord, records_table, set_schema
 from .store import Store
@@ -33,21 +37,22 @@ class SlideUpdate:
         return self.fragment is not None or (self.record.status == "empty" and self.replaces is not None)
 
 
-def open_existing(folder: Path, name: str, recipe: Recipe) -> Store | None:
+def open_existing(root: Root, name: str, recipe: Recipe) -> Store | None:
     """The set that features of this recipe would join, if it exists yet."""
     tables.check_set_name(name)
-    if not tables.has_table(folder, name):
+    if not tables.has_table(root, name):
         return None
-    store = Store(folder, name)
-    store.recipe.require_same(recipe, f"The set {name!r} in {folder}", "Start another set with --name.")
+    store = Store(root, name)
+    store.recipe.require_same(recipe, f"The set {name!r} in {root}", "Start another set with --name.")
     return store
 
 
-def create_set(folder: Path, name: str, recipe: Recipe) -> Store:
+def create_set(root: Root, name: str, recipe: Recipe) -> Store:
     tables.check_set_name(name)
-    tables.create_table(folder, tables.SLIDES_TABLE, SLIDES_SCHEMA)
-    tables.create_table(folder, name, set_schema(recipe))
-    store = open_existing(folder, name, recipe)
+    require_atomic_commits(root)
+    tables.create_table(root, tables.SLIDES_TABLE, SLIDES_SCHEMA)
+    tables.create_table(root, name, set_schema(recipe))
+    store = open_existing(root, name, recipe)
     assert store is not None
     return store
 
@@ -56,42 +61,69 @@ def write_fragment(
     store: Store, slide: str, revision: str, batches: Iterable[pa.RecordBatch]
 ) -> FragmentMetadata:
     """Write a slide's patches, by level and in Z-order, as a file that readers see once it is committed."""
-    schema = set_schema(store.recipe)
-    rows = (
-        pa.record_batch(
-            [pa.repeat(slide, len(batch)), *batch.columns, pa.repeat(revision, len(batch))], schema=schema
-        )
-        for batch in batches
-    )
-    fragment = LanceFragment.create(
-        store.table.uri,
-        pa.RecordBatchReader.from_batches(schema, rows),
-        data_storage_version=tables.LANCE_FILE_VERSION,
-    )
-    fragment.metadata = {"slide": slide, "revision": revision}
-    # Lance never syncs, and a commit must not name data that a power cut can take back.
-    sync(Path(store.table.uri, "data", fragment.files[0].path))
+    schema, checksum = set_schema(store.recipe), RowsChecksum()
+
+    def rows() -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            checksum.update(batch)
+            yield pa.record_batch(
+                [pa.repeat(slide, len(batch)), *batch.columns, pa.repeat(revision, len(batch))], schema=schema
+            )
+
+    with writing_to(store.location):
+        fragment = _write_file(store.location, store.name, pa.RecordBatchReader.from_batches(schema, rows()))
+    fragment.metadata = {"slide": slide, "revision": revision, "checksum": checksum.hexdigest()}
     return fragment
 
 
-def commit(folder: Path, name: str, updates: list[SlideUpdate]) -> list[SlideUpdate]:
+@contextmanager
+def writing_to(root: Root) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ObjectStoreError) as error:
+        is_full = re.search("No space left|quota exceeded", str(error))
+        raise StoreWriteError(
+            f"The disk that holds {root} is full. Free some space; `fs gc` may help."
+            if is_full
+            else f"Cannot write to {root}: {brief(error)}."
+        ) from error
+
+
+def append_records(root: Root, records: list[SlideRecord]) -> None:
+    if records:
+        fragment = _write_file(root, tables.SLIDES_TABLE, records_table(records))
+        _commit(
+            root,
+            tables.SLIDES_TABLE,
+            lance.LanceOperation.Append([fragment]),
+            tables.open_table(root, tables.SLIDES_TABLE),
+        )
+
+
+def commit(root: Root, name: str, updates: list[SlideUpdate]) -> list[SlideUpdate]:
     """Publish slides. Returns those passed over because another writer changed the slide first.
 
     Records go in first, and a record of rows counts only once rows of its revision are visible. So the one
     commit to the feature table makes a slide done, and a crash at any point leaves it as it was.
     """
-    store = Store(folder, name)
+    for fragment in (update.fragment for update in updates if update.fragment):
+        # Raises if `fs gc` took the file while this process was suspended for longer than its lease.
+        files_of(root).head(f"{name}.lance/data/{fragment.files[0].path}")
+    updates = [
+        replace(u, record=replace(u.record, checksum=u.fragment.metadata["checksum"])) if u.fragment else u
+        for u in updates
+    ]
+    store = Store(root, name)
     earlier = catalog.read_facts(store.catalog, name).select(["slide", "status", "revision"]).to_pylist()
     known = {row["revision"] for row in earlier}
     # A slide that has rows keeps them, and their record, when a later attempt on it fails.
     updates = [u for u in updates if u.record.status != "failed" or u.record.slide not in store.placements]
-    if fresh := [u.record for u in updates if u.record.revision not in known]:
-        store.catalog.insert(records_table(fresh))
+    append_records(root, [u.record for u in updates if u.record.revision not in known])
     if amended := [u.record for u in updates if u.record.revision in known]:
-        store.catalog.merge_insert("revision").when_matched_update_all().execute(records_table(amended))
+        tables.open_table(root, tables.SLIDES_TABLE).merge_insert(
+            "revision"
+        ).when_matched_update_all().execute(records_table(amended))
 
-    if any(update.fragment for update in updates):
-        sync(Path(store.table.uri, "data"))
     lost = _swap_rows(store, [update for update in updates if update.changes_rows])
 
     lost_slides = {update.record.slide for update in lost}
@@ -104,7 +136,9 @@ def commit(folder: Path, name: str, updates: list[SlideUpdate]) -> list[SlideUpd
         and row["revision"] != update.record.revision
         and (row["status"] != "done" or update.changes_rows)
     ]
-    catalog.delete_revisions(store.catalog, outdated + [update.record.revision for update in lost])
+    catalog.delete_revisions(
+        tables.open_table(root, tables.SLIDES_TABLE), outdated + [update.record.revision for update in lost]
+    )
     return lost
 
 
@@ -119,7 +153,9 @@ def remove_slides(store: Store, slides: Iterable[str]) -> None:
     if lost := _swap_rows(store, removals):
         raise FeatureStoreError(f"{lost[0].record.slide} was changed by another run meanwhile. Try again.")
     facts = catalog.read_facts(store.catalog, store.name)
-    stale = facts.filter(pc.field("slide").isin(list(records)))["revision"].to_pylist()
+    stale = [
+        row["revision"] for row in facts.select(["slide", "revision"]).to_pylist() if row["slide"] in records
+    ]
     catalog.delete_revisions(tables.open_table(store.location, tables.SLIDES_TABLE), stale)
 
 
@@ -130,12 +166,43 @@ def _swap_rows(store: Store, updates: list[SlideUpdate]) -> list[SlideUpdate]:
         valid = [update for update in updates if current.get(update.record.slide) == update.replaces]
         try:
             if valid:
-                operation = _swap_operation(store, valid)
-                lance.LanceDataset.commit(store.table, operation, read_version=store.version)
+                _commit(store.location, store.name, _swap_operation(store, valid), store.table)
             return [update for update in updates if current.get(update.record.slide) != update.replaces]
         except CommitConflictError:
             store = Store(store.location, store.name)
     raise FeatureStoreError(f"Other writers keep changing the same slides in {store.table.uri}. Try again.")
+
+
+def _write_file(root: Root, name: str, rows: pa.Table | pa.RecordBatchReader) -> FragmentMetadata:
+    uri = tables.table_uri(root, name)
+    # Creating names the schema itself, where appending would read the whole manifest for it.
+    fragment = LanceFragment.create(
+        uri,
+        rows,
+        mode="create",
+        data_storage_version=tables.LANCE_FILE_VERSION,
+        storage_options=storage_options(root),
+    )
+    if isinstance(root, Path):
+        # Lance never syncs, and a commit must not name data that a power cut can take back.
+        sync(Path(uri, "data", fragment.files[0].path))
+    return fragment
+
+
+def _commit(
+    root: Root, name: str, operation: lance.LanceOperation.BaseOperation, seen: lance.LanceDataset
+) -> None:
+    if isinstance(root, Path):
+        sync(Path(seen.uri, "data"))
+    committed = lance.LanceDataset.commit(
+        seen, operation, read_version=seen.version, storage_options=storage_options(root)
+    )
+    if isinstance(root, Path):
+        with suppress(
+            KeyError, FileNotFoundError
+        ):  # Only `fs gc` can have removed it, once there was a newer one.
+            sync(manifest := root / tables.manifests(root, name)[committed.version])
+            sync(manifest.parent)
 
 
 def _swap_operation(store: Store, updates: list[SlideUpdate]) -> lance.LanceOperation.Update:

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -41,9 +42,12 @@ def tiny_encoder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One real Ray for every in-process ingest, so that each pays only for its actors."""
-    from featurestore.ingest.pool import Resources, private_ray
+    from featurestore.ingest.pool import open_pool
 
-    with private_ray(Resources(workers=4, cores_each=os.cpu_count(), gpus=0)):
+    with ExitStack() as stack:
+        stdout = sys.stdout
+        stack.enter_context(open_pool(None, gpus=0))
+        sys.stdout = stdout
         yield
 
 

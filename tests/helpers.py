@@ -1,8 +1,13 @@
+import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from featurestore import open_store
 from featurestore.grid import z_sorted
 
 FS = str(Path(sys.executable).with_name("fs"))
@@ -48,3 +53,21 @@ class Payload:
 
     def __reduce__(self):
         return Path.touch, (self.path,)
+
+
+def contents(folder):
+    """Every row, less what differs from one run to the next."""
+    return open_store(folder).scan().read_all().drop_columns("revision")
+
+
+def in_namespaces(script, folder):
+    """Run a shell script with its own network, mounts and processes, which all end with it."""
+    unshare = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]
+    unshare += ["--map-root-user"] if os.geteuid() else []
+    if not all(map(shutil.which, ["strace", "ip", "unshare"])) or subprocess.call([*unshare, "true"]):
+        pytest.skip("needs strace, iproute2 and user namespaces")
+    environment = {**os.environ, "PATH": f"{Path(FS).parent}:{os.environ['PATH']}"}
+    command = [*unshare, "bash", "-c", f"ip link set lo up\n{script}\nexit $?"]
+    ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended

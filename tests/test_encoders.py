@@ -122,3 +122,15 @@ def test_cuda_agrees_with_the_cpu(patches):
     encoder = resolve_encoder("resnet50")
     on_gpu, on_cpu = (EnginePlan(encoder, 256, device).start(2)(patches) for device in ("cuda", "cpu"))
     assert cosines(on_gpu, on_cpu).min() > 0.999
+
+
+def test_running_out_of_device_memory_means_smaller_batches(patches):
+    class Cramped(torch.nn.Module):
+        def forward(self, images):
+            if len(images) > 1:
+                raise torch.OutOfMemoryError
+            return images.flatten(1)[:, :3]
+
+    engine = TorchEngine(Cramped(), "cpu", lanes=1, half=False)
+    assert engine(patches).tolist() == [patch[0, 0].tolist() for patch in patches]
+    assert engine.batch_size == 1

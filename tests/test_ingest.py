@@ -1,7 +1,10 @@
 """Whole ingests, through real Ray actors."""
 
+import hashlib
 import io
+import json
 import shutil
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -16,11 +19,10 @@ from torchvision.transforms import v2
 from featurestore import FeatureStoreError, open_store, remove_slides
 from featurestore.grid import z_order
 from featurestore.ingest import draw_tissue, write_slide
-from helpers import cosines
-
-
-def contents(folder):
-    return open_store(folder).scan().read_all().drop_columns("revision")
+from featurestore.ingest.manifest import read_manifest
+from featurestore.ingest.pool import Node
+from featurestore.ingest.scheduler import Scheduler
+from helpers import contents, cosines
 
 
 def test_a_real_slide_matches_plain_openslide_and_timm(ingest, data, tmp_path):
@@ -154,3 +156,53 @@ def test_moved_changed_and_namesake_files(ingest, ingested, slides, tmp_path):
 def test_another_recipe_is_refused_by_name(ingest, ingested, slides, change, named):
     with pytest.raises(FeatureStoreError, match=named):
         ingest(slides, ingested, **change)
+
+
+def test_a_manifest_catches_missing_short_and_corrupt_downloads(ingest, slides, tmp_path):
+    whole = (slides / "a.svs").read_bytes()
+    files = {"good": whole, "short": whole[:-9], "corrupt": whole[:-1] + b"x"}
+    for name, data in files.items():
+        (tmp_path / f"{name}.svs").write_bytes(data)
+    rows = [
+        f"id\t{name}.svs\t{hashlib.md5(whole).hexdigest()}\t{len(whole)}\treleased"
+        for name in [*files, "absent"]
+    ]
+    (tmp_path / "manifest.txt").write_text(
+        "\n".join(["id\tfilename\tmd5\tsize\tstate", *rows, "id\tnotes.xml\t\t\t"])
+    )
+    result = ingest(tmp_path, tmp_path / "store", manifest=tmp_path / "manifest.txt")
+    assert result.done == ["good"]
+    assert "not found" in result.failed["absent"] and "MD5" in result.failed["corrupt"]
+    assert f"has {len(whole) - 9:,} of" in result.failed["short"]
+
+
+def test_the_real_manifest_is_read(data):
+    expected = read_manifest(data / "tables/gdc_manifest.2020-09-06-TCGA-LUAD.txt")
+    assert len(expected) == 530 and all(slide.startswith("TCGA-") for slide in expected)
+
+
+def test_a_dry_run_counts_the_patches_and_writes_nothing(fs, ingested, slides, tiny_encoder, tmp_path):
+    ended = fs(
+        "ingest", slides, "--store", tmp_path / "store", "--encoder", tiny_encoder, "--dry-run", "--json"
+    )
+    estimate, size = json.loads(ended.stdout), sum(path.stat().st_size for path in ingested.glob("*/data/*"))
+    assert estimate["patches"] == len(contents(ingested)) and 0.7 < estimate["size_bytes"] / size < 1.3
+    assert not (tmp_path / "store").exists()
+
+
+def test_workers_follow_a_nodes_gpus_or_cores():
+    def workers(device, node, asked=None, jobs=99):
+        setup = SimpleNamespace(engine=SimpleNamespace(device=device))
+        return Scheduler(None, [None] * jobs, setup, asked, 1, print)._workers_for(Node("", "", *node))
+
+    assert [workers("cuda", (64, 4)), workers("cuda", (64, 0)), workers("cuda", (64, 4), asked=8)] == [
+        4,
+        0,
+        8,
+    ]
+    assert [
+        workers("cpu", (2, 0)),
+        workers("cpu", (64, 4)),
+        workers("cpu", (0, 0)),
+        workers("cpu", (64, 0), jobs=1),
+    ] == [1, 8, 0, 1]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import time
@@ -12,7 +11,8 @@ import psutil
 import pytest
 
 from featurestore import open_store
-from helpers import FS
+from featurestore.ingest.encoders import resolve_encoder
+from helpers import FS, in_namespaces
 
 
 @pytest.fixture
@@ -70,26 +70,11 @@ def test_stopping_leaves_no_process_and_the_same_command_resumes(
     )
 
 
-def test_a_killed_worker_is_replaced_and_no_slide_is_blamed(many_slides, tiny_encoder, tmp_path):
-    process = start_ingest(many_slides, tmp_path / "store", tiny_encoder)
-    (worker,) = [child for child in process.children(recursive=True) if "ray::Worker" in child.cmdline()[0]]
-    worker.kill()
-    summary, _ = process.communicate(timeout=120)
-    assert process.returncode == 0 and summary.startswith("80 done")
-
-
 def test_the_demo_contacts_nothing_beyond_loopback(tmp_path):
-    from featurestore.ingest.encoders import resolve_encoder
-
-    if not all(map(shutil.which, ["strace", "ip", "unshare"])) or subprocess.call(["unshare", "-rn", "true"]):
-        pytest.skip("needs strace, iproute2 and network namespaces")
     resolve_encoder("resnet50")
-    tracer = "strace -f -qq --seccomp-bpf -e trace=connect,sendto,bind -o trace"
-    script = f'ip link set lo up && {tracer} "$0" demo --quick'
-    ended = subprocess.run(
-        ["unshare", "-rn", "sh", "-c", script, FS], cwd=tmp_path, capture_output=True, text=True
+    ended = in_namespaces(
+        "strace -f -qq --seccomp-bpf -e trace=connect,sendto,bind -o trace fs demo --quick", tmp_path
     )
-    assert ended.returncode == 0, ended.stderr
     assert "1024 features" in ended.stdout
     trace = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))

@@ -7,7 +7,7 @@ import typer
 
 from featurestore import FeatureStoreError, UsageError
 
-from . import demo, ingest, interop, query, results, train
+from . import demo, ingest, interop, maintain, query, results, train
 
 # Commands import what they need when they run, so that --help is instant.
 app = typer.Typer(
@@ -22,7 +22,9 @@ for command in (
     ingest.ingest,
     query.status,
     query.query,
-    ingest.remove,
+    maintain.remove,
+    maintain.verify,
+    maintain.gc,
     interop.import_,
     interop.export,
     train.labels,

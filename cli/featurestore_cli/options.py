@@ -9,7 +9,9 @@ from featurestore import UsageError
 
 DEFAULT_STORE = "fs-store"
 
-StoreOption = Annotated[str, Option("--store", envvar="FS_STORE", metavar="DIR", help="The store's folder.")]
+StoreOption = Annotated[
+    str, Option("--store", envvar="FS_STORE", metavar="DIR", help="A folder, or s3://BUCKET/PREFIX.")
+]
 SetOption = Annotated[
     str | None, Option("--set", metavar="SET", help="The feature set, if there are several.")
 ]

@@ -23,3 +23,9 @@ def print_json(value: object) -> None:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def format_bytes(count: int) -> str:
+    from tqdm import tqdm
+
+    return str(tqdm.format_sizeof(count, "B"))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -66,14 +66,34 @@ class MappedSlide:
     thumbnail: bytes | None
 
 
+@contextmanager
+def map_slide(
+    path: Path, recipe: Recipe, scale: ScaleOption, threads: Threads, mask_png: bytes | None = None
+) -> Iterator[MappedSlide]:
+    """Open a slide and find its tissue. Given the stored mask, no thumbnail is made either."""
+    size_px, base, tolerance = recipe.patch_size_px, recipe.base_magnification, recipe.scale_tolerance
+    assert size_px and base and tolerance is not None
+    with Slide(path) as slide:
+        mpp, source = slide.scale(scale)
+        footprint_px = size_px * pixel_scale(mpp, base, tolerance)
+        grid = SlideGrid(slide.width_px, slide.height_px, size_px, base, footprint_px)
+        if mask_png is None:
+            overview = read_overview(slide, grid, threads)
+            mask, thumbnail = TissueMask.from_overview(overview, grid), make_thumbnail(overview, grid)
+            del overview
+        else:
+            mask, thumbnail = TissueMask.from_png(mask_png, grid), None
+        yield MappedSlide(slide, mpp, source, grid, mask, thumbnail)
+
+
 class Embedder:
     """Call it from two threads, and one slide is opened and read while the other is encoded."""
 
     def __init__(self, engine: Engine, recipe: Recipe, cores: int) -> None:
         self.engine = engine
         self.recipe = recipe
-        self._readers = Threads(cores, "read")
-        self._lanes = Threads(engine.lanes, "encode")
+        self.readers = Threads(cores, "read")
+        self.lanes = Threads(engine.lanes, "encode")
         self._turn = threading.Lock()
 
     def embed_slide(
@@ -84,24 +104,10 @@ class Embedder:
             levels = filter(mapped.grid.has_level, magnifications)
             yield from self.embed(mapped, {level: mapped.mask.keys(level) for level in levels})
 
-    @contextmanager
-    def open(self, path: Path, scale: ScaleOption, mask_png: bytes | None = None) -> Iterator[MappedSlide]:
-        """Open a slide and find its tissue. Given the stored mask, no thumbnail is made either."""
-        size_px, base, tolerance = (
-            self.recipe.patch_size_px, self.recipe.base_magnification, self.recipe.scale_tolerance,
-        )  # fmt: skip
-        assert size_px and base and tolerance is not None
-        with Slide(path) as slide:
-            mpp, source = slide.scale(scale)
-            footprint_px = size_px * pixel_scale(mpp, base, tolerance)
-            grid = SlideGrid(slide.width_px, slide.height_px, size_px, base, footprint_px)
-            if mask_png is None:
-                overview = read_overview(slide, grid, self._readers)
-                mask, thumbnail = TissueMask.from_overview(overview, grid), make_thumbnail(overview, grid)
-                del overview
-            else:
-                mask, thumbnail = TissueMask.from_png(mask_png, grid), None
-            yield MappedSlide(slide, mpp, source, grid, mask, thumbnail)
+    def open(
+        self, path: Path, scale: ScaleOption, mask_png: bytes | None = None
+    ) -> AbstractContextManager[MappedSlide]:
+        return map_slide(path, self.recipe, scale, self.readers, mask_png)
 
     def embed(
         self, mapped: MappedSlide, wanted: Mapping[float, Keys]
@@ -124,10 +130,10 @@ class Embedder:
             return patch_batch(self.recipe, levels, uv, mapped.grid.corners_px(levels, uv), tissue, features)
 
         with (
-            closing(read_patches(mapped.slide, mapped.grid, wanted, self._readers)) as patches,
+            closing(read_patches(mapped.slide, mapped.grid, wanted, self.readers)) as patches,
             closing(self._in_turn(batched(patches, self.engine.batch_size))) as batches,
         ):
-            yield from self._lanes.map_ahead(encode, batches)
+            yield from self.lanes.map_ahead(encode, batches)
 
     def _in_turn(self, batches: Iterator[list[Patch]]) -> Generator[list[Patch], None, None]:
         """Start reading at once, but let the slide ahead hand over all its batches first."""

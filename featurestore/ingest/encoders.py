@@ -75,10 +75,12 @@ def resolve_encoder(name: str, weights: Path | None = None) -> ResolvedEncoder:
         if spec.hub_id is None:
             raise NotFoundError(f"{name} has no published weights. Give a file with --weights.")
         weights = _download(spec.hub_id, spec.hub_files)
-    with weights.open("rb") as file:
-        return ResolvedEncoder(
-            name, spec, weights.absolute(), hashlib.file_digest(file, "sha256").hexdigest()
-        )
+    return ResolvedEncoder(name, spec, weights.absolute(), file_sha256(weights))
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _describe(architecture: str) -> EncoderSpec:

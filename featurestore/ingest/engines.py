@@ -1,5 +1,6 @@
 """Running the network as fast as a device allows: ONNX Runtime on CPUs, half-precision torch on CUDA."""
 
+import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -70,7 +71,19 @@ class TorchEngine:
         self.precision = "float16" if half else "float32"
 
     def __call__(self, patches: Sequence[Image]) -> Features:
-        features = self._run(patches, self._half)
+        import torch
+
+        parts, done = [], 0
+        while done < len(patches):
+            part = patches[done : done + self.batch_size]
+            try:
+                parts.append(self._run(part, self._half))
+                done += len(part)
+            except torch.OutOfMemoryError:
+                if len(part) == 1:
+                    raise
+                self.batch_size = len(part) // 2
+        features = np.concatenate(parts)
         if self._half:
             for overflowed in np.flatnonzero(~np.isfinite(features).all(axis=1)).tolist():
                 features[overflowed] = self._run([patches[overflowed]], half=False)[0]
@@ -101,8 +114,12 @@ class EnginePlan:
     patch_size_px: int
     device: str
     onnx_path: Path | None = None
+    exports_itself: bool = False
 
     def start(self, cores: int) -> Engine:
+        if self.exports_itself and self.device == "cpu":
+            with tempfile.TemporaryDirectory(prefix="fs-encoder-") as scratch:
+                return plan_engine(self.encoder, self.patch_size_px, "cpu", Path(scratch)).start(cores)
         if self.onnx_path is not None:
             return OnnxEngine(self.onnx_path, cores)
         import torch

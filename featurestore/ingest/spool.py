@@ -10,12 +10,17 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..locations import Root
+from ..writing import writing_to
+
 _MEMORY_BYTES_PER_LEVEL = 32 << 20
 
 
 @contextmanager
-def coarsest_first(batches: Iterable[pa.RecordBatch], folder: Path) -> Iterator[Iterator[pa.RecordBatch]]:
-    """Take in every batch, then give them level by level. Large levels wait in nameless files in `folder`."""
+def coarsest_first(batches: Iterable[pa.RecordBatch], root: Root) -> Iterator[Iterator[pa.RecordBatch]]:
+    """Take in every batch, then give them level by level. Large levels wait in nameless files."""
+    # Beside the store if that is a folder, since a node's /tmp is often small or held in memory.
+    folder = str(root) if isinstance(root, Path) else None
     with ExitStack() as stack:
         spools: dict[float, tuple[IO[bytes], pa.ipc.RecordBatchStreamWriter]] = {}
         for batch in batches:
@@ -23,11 +28,12 @@ def coarsest_first(batches: Iterable[pa.RecordBatch], folder: Path) -> Iterator[
             for level in levels:
                 if level not in spools:
                     file = stack.enter_context(
-                        tempfile.SpooledTemporaryFile(_MEMORY_BYTES_PER_LEVEL, dir=str(folder))
+                        tempfile.SpooledTemporaryFile(_MEMORY_BYTES_PER_LEVEL, dir=folder)
                     )
                     spools[level] = file, pa.ipc.new_stream(file, batch.schema)
                 part = batch if len(levels) == 1 else batch.filter(pc.equal(batch["magnification"], level))
-                spools[level][1].write_batch(part)
+                with writing_to(folder or tempfile.gettempdir()):
+                    spools[level][1].write_batch(part)
         for spooled, writer in spools.values():
             writer.close()
             spooled.seek(0)

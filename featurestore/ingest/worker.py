@@ -1,113 +1,112 @@
 """Bringing one slide up to date: embed what it lacks, and write its fragment."""
 
 import hashlib
+import os
+import pickle
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
-from ..errors import FeatureStoreError, SlideError
+from ..errors import FeatureStoreError, SlideError, StoreWriteError
 from ..grid import MPP_AT_1X, format_levels
+from ..locations import brief, files_of, require_atomic_commits
 from ..schema import SlideRecord, new_revision, patch_schema
 from ..store import Store
 from ..writing import SlideUpdate, write_fragment
-from .discover import SlideFile
 from .embed import Embedder, MappedSlide
+from .encoders import file_sha256
 from .engines import EnginePlan
+from .jobs import Job, Outcome
 from .slide import ScaleOption
 from .spool import coarsest_first
 
-
-@dataclass(frozen=True)
-class Job:
-    """`stored` is the slide's record when the run began."""
-
-    file: SlideFile
-    feature_set: str
-    magnifications: tuple[float, ...]
-    scale: ScaleOption
-    stored: SlideRecord | None
-
-    @property
-    def is_needed(self) -> bool:
-        stored = self.stored
-        return (
-            stored is None
-            or stored.status == "failed"
-            or not stored.is_of_same_file(self.new_record())
-            or self.changes_scale
-            or bool(self.levels_lacking(stored))
-        )
-
-    @property
-    def changes_scale(self) -> bool:
-        if self.stored is None or self.scale.mpp in (None, self.stored.mpp):
-            return False
-        return self.scale.force or self.stored.mpp_source == "user"
-
-    @property
-    def stored_revision(self) -> str | None:
-        return self.stored.revision if self.stored and self.stored.status == "done" else None
-
-    def levels_lacking(self, record: SlideRecord) -> list[float]:
-        settled = record.magnifications + record.absent_magnifications
-        return [] if record.status == "empty" else [m for m in self.magnifications if m not in settled]
-
-    def new_record(self) -> SlideRecord:
-        return SlideRecord(
-            slide=self.file.slide,
-            feature_set=self.feature_set,
-            status="done",
-            path=str(self.file.path),
-            size_bytes=self.file.size_bytes,
-            modified_ns=self.file.modified_ns,
-        )
-
-    def failure(self, reason: str) -> "Outcome":
-        return Outcome(self, SlideUpdate(replace(self.new_record(), status="failed", reason=reason)))
+_READ_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Outcome:
-    job: Job
-    update: SlideUpdate
-    embedded_patches: int = 0
+class Setup:
+    """What a worker starts from. The store stays pickled until the worker can say why it does not open."""
+
+    engine: EnginePlan
+    pickled_store: bytes
+    lease_path: str
+    slide_paths: list[str]
+    is_remote: bool
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """`steps` rises while anything moves. `patches` is (embedded, in all) for each slide under way."""
+
+    steps: int = 0
+    patches: dict[str, tuple[int, int]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Worker:
     """Lives as long as the run, and takes two jobs at a time."""
 
-    def __init__(self, engine: EnginePlan, store: Store, cores: int) -> None:
-        self._embedder = Embedder(engine.start(cores), store.recipe, cores)
-        self._store = store
-        self._progress: dict[str, tuple[int, int]] = {}
-
-    def progress(self) -> dict[str, tuple[int, int]]:
-        """Patches embedded and patches in all, for each slide under way."""
-        return dict(self._progress)
-
-    def run(self, job: Job) -> Outcome:
+    def start(self, setup: Setup, cores: int) -> None:
         try:
-            return self._update(job)
+            self._store: Store = pickle.loads(setup.pickled_store)
+            files_of(self._store.location).head(setup.lease_path)
         except (FeatureStoreError, OSError) as error:
-            return job.failure(str(error))
+            raise FeatureStoreError(f"It cannot see the store ({brief(error)}).") from None
+        if setup.is_remote:
+            _check_node(setup, self._store)
+        self._embedder = Embedder(setup.engine.start(cores), self._store.recipe, cores)
+        self._progress: dict[str, tuple[int, int]] = {}
+        self._reads, self._storage_seconds = 0, 0.0
+
+    def pulse(self) -> tuple[None, Pulse]:
+        readers, lanes = self._embedder.readers, self._embedder.lanes
+        seconds = {
+            "storage": self._storage_seconds,
+            "decoding": readers.busy_seconds,
+            "the encoder": lanes.busy_seconds,
+        }
+        return None, Pulse(self._reads + readers.steps + lanes.steps, dict(self._progress), seconds)
+
+    def run(self, job: Job) -> tuple[Outcome, Pulse]:
+        try:
+            outcome = self._update(job)
+        except (StoreWriteError, MemoryError):  # Whose fault it is, the driver decides.
+            raise
+        except (FeatureStoreError, OSError) as error:
+            outcome = job.failure(str(error))
         except Exception as error:  # A decoder can raise anything, and the slide must still fail alone.
-            return job.failure(f"Unexpected {type(error).__name__}: {error}")
-        finally:
-            self._progress.pop(job.file.slide, None)
+            outcome = job.failure(f"Unexpected {type(error).__name__}: {error}")
+        self._progress.pop(job.file.slide, None)
+        return outcome, self.pulse()[1]
+
+    def _fingerprint(self, path: Path) -> str:
+        """MD5, as a GDC manifest lists. Its large sequential reads also fill the page cache."""
+        digest, buffer = hashlib.md5(usedforsecurity=False), np.empty(_READ_BYTES, np.uint8).data
+        with path.open("rb", buffering=0) as file:
+            while True:
+                began = time.perf_counter()
+                count = file.readinto(buffer)
+                self._storage_seconds += time.perf_counter() - began
+                self._reads += 1
+                if not count:
+                    return f"md5:{digest.hexdigest()}"
+                digest.update(buffer[:count])
 
     def _update(self, job: Job) -> Outcome:
-        with job.file.path.open("rb") as file:
-            # MD5, because that is what a GDC manifest lists.
-            digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
-        record = replace(job.new_record(), fingerprint=f"md5:{digest.hexdigest()}")
+        record = replace(job.new_record(), fingerprint=self._fingerprint(job.file.path))
+        if job.expected and job.expected.fingerprint != record.fingerprint:
+            raise SlideError("Its MD5 is not the manifest's. Download it again.")
         stored = job.stored if job.stored_revision else None
         if stored and stored.fingerprint == record.fingerprint and not job.changes_scale:
             kept = self._store.record(record.slide)
             return self._extend(job, replace(kept, path=record.path, modified_ns=record.modified_ns))
-        if stored and stored.path != record.path and stored.fingerprint != record.fingerprint:
+        if stored and stored.path != record.path and stored.fingerprint not in (None, record.fingerprint):
             raise SlideError(
                 f"The set already holds a different slide with this id, from {stored.path or 'an export'}. "
                 "Rename this file, or drop the stored slide with `fs remove`."
@@ -168,6 +167,17 @@ class Worker:
             done += len(batch)
             self._progress[slide] = done, total
             yield batch
+
+
+def _check_node(setup: Setup, store: Store) -> None:
+    if unseen := [path for path in setup.slide_paths if not os.access(path, os.R_OK)]:
+        raise FeatureStoreError(f"It cannot read {len(unseen)} of the slides, such as {unseen[0]}.")
+    weights = setup.engine.encoder.weights
+    if not os.access(weights, os.R_OK) or file_sha256(weights) != setup.engine.encoder.weights_sha256:
+        raise FeatureStoreError(
+            f"It cannot see the weights, {weights}. Put them, or HF_HOME, on a shared disk."
+        )
+    require_atomic_commits(store.location)
 
 
 def _described(record: SlideRecord, mapped: MappedSlide) -> SlideRecord:

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 from ..errors import FeatureStoreError, NotFoundError, UsageError
 from ..files import written_whole
 from ..grid import format_levels
+from ..locations import Location, list_folder, store_root
 from ..progress import progress_bar
 from ..publishing import IngestResult, Publisher
 from ..schema import new_revision
 from ..store import Store
-from ..tables import Location, default_set_name, store_folder
+from ..tables import default_set_name
 from ..writing import SlideUpdate, create_set, write_fragment
 from .foreign import StoredLevel
 from .formats import FORMATS
@@ -35,8 +36,8 @@ def export_features(
     """Returns the levels written for each slide. The options are those of `fs export`."""
     if file_format not in (known := [*FORMATS, "parquet", "store"]):
         raise UsageError(f"--format is one of {', '.join(known)}, not {file_format!r}.")
-    root = store_folder(folder)
-    if root == store.location or (not overwrite and root.exists() and any(root.iterdir())):
+    root = store_root(folder)
+    if root == store.location or (not overwrite and list_folder(root)):
         raise FeatureStoreError(f"{root} is not empty. Choose another folder, or give --overwrite.")
     chosen = _choose(
         store, slides, magnifications, file_format not in FORMATS or FORMATS[file_format].has_levels
@@ -45,6 +46,8 @@ def export_features(
         if file_format == "store":
             _copy(store, create_set(root, store.name, store.recipe), progress)
             return chosen
+        if not isinstance(root, Path):
+            raise UsageError("Only --format store can be written to S3.")
         for slide, levels in progress:
             if Path(slide).name != slide:
                 raise FeatureStoreError(f"The slide id {slide!r} cannot be a file's name.")

@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ..errors import FeatureStoreError, NotFoundError, SlideError, UsageError
+from ..errors import FeatureStoreError, NotFoundError, SlideError, StoreWriteError, UsageError
 from ..grid import base_magnification, check_mpp, z_order
+from ..locations import Location, store_root
 from ..progress import describe_skipped, progress_bar
 from ..publishing import IngestResult, Publisher
 from ..recipe import Recipe
 from ..schema import SlideRecord, feature_matrix, patch_batch
 from ..store import Store
-from ..tables import Location, default_set_name, store_folder
+from ..tables import default_set_name
 from ..threads import Threads
 from ..writing import SlideUpdate, create_set, write_fragment
 from .foreign import ForeignLevel, Hints, distinct_keys
@@ -83,7 +84,7 @@ def import_features(
         )
 
     recipe = _first_recipe(files, sources, hints)
-    opened = create_set(store_folder(store), name or default_set_name(recipe.encoder or file_format), recipe)
+    opened = create_set(store_root(store), name or default_set_name(recipe.encoder or file_format), recipe)
     result = IngestResult(str(opened.location), opened.name)
     result.unchanged = [
         source.slide for source in sources if source.is_stored_as(opened.records.get(source.slide))
@@ -101,6 +102,8 @@ def import_features(
             return _convert(
                 opened, record, [_checked(files.read(path, hints), path) for path in source.paths], hints
             )
+        except StoreWriteError:
+            raise
         except (FeatureStoreError, ValueError, TypeError) as error:
             return SlideUpdate(replace(record, status="failed", reason=str(error)))
 

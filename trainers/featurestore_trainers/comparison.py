@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from featurestore import FeatureStoreError
+from featurestore import FeatureStoreError, write_csv
 
 from .metrics import percentile_interval, resampled_means
 from .runs import Run
-from .spreadsheets import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

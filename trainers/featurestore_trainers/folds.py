@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from featurestore import FeatureStoreError, NotFoundError, UsageError
+from featurestore import FeatureStoreError, NotFoundError, UsageError, read_sheet
 
 from .labels.patients import Patient, barcode_patient
 from .labels.reading import table_slide_id
-from .spreadsheets import read_sheet
 
 _ROLES = ("train", "val", "test")
 _VALIDATION_PARTS = 6

@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from featurestore import FeatureStoreError, PatchSource, SlideError, Store, choose_device, progress_bar
+from featurestore import (
+    FeatureStoreError,
+    PatchSource,
+    SlideError,
+    Store,
+    choose_device,
+    progress_bar,
+    write_csv,
+)
 
 from .cohort import Cohort, match_cohort
 from .labels import LabelColumns, Patient, read_labels
@@ -24,7 +32,6 @@ from .models.base import Model, Output
 from .planning import unusable_slides
 from .results import score_columns
 from .runs import Run
-from .spreadsheets import write_csv
 
 
 @dataclass

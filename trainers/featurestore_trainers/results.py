@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from featurestore import write_json
+from featurestore import write_csv, write_json
 
 from . import plots
 from .labels import Patient
 from .metrics import summarise
 from .runs import Run
-from .spreadsheets import write_csv
 
 
 def score_columns(

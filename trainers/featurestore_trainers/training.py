@@ -109,6 +109,8 @@ def train(
             folds=partition,
         )
         runs.append(_begin(folders[plan.name], settings))
+    if not store.pin():
+        say("Note     The store is read-only here, so `fs gc` may drop the version that this run rests on")
     for run in runs:
         levels = run.settings.magnifications
         say(f"Model    {run.settings.model} on {store.name} at {format_levels(levels)}, on {chosen_device}")

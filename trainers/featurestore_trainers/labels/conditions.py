@@ -3,9 +3,8 @@
 import operator
 import re
 
-from featurestore import FeatureStoreError, UsageError, nearest_names
+from featurestore import FeatureStoreError, Sheet, UsageError, nearest_names
 
-from ..spreadsheets import Sheet
 from .values import as_number, class_key, is_missing, read_numbers
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -6,9 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from featurestore import UsageError
-
-from ..spreadsheets import write_csv
+from featurestore import UsageError, write_csv
 
 _BARCODE = re.compile(r"(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}|C3[LN]-\d{5})(?![A-Z0-9])", re.IGNORECASE)
 SLIDE_SEPARATOR = "|"

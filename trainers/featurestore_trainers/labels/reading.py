@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from featurestore import FeatureStoreError, slide_id
+from featurestore import FeatureStoreError, Sheet, plain_name, read_sheet, slide_id
 
-from ..spreadsheets import Sheet, plain_name, read_sheet
 from .conditions import parse_condition, rows_meeting
 from .patients import SLIDE_SEPARATOR, LabelColumns, Labels, Patient, barcode_patient
 from .sources import GDC_PATIENT_COLUMNS, read_outcomes, secondary_diagnoses

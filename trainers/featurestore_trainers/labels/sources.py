@@ -3,9 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from featurestore import FeatureStoreError, UsageError
+from featurestore import FeatureStoreError, Sheet, UsageError, read_sheet
 
-from ..spreadsheets import Sheet, read_sheet
 from .patients import LabelColumns
 from .values import is_missing, read_events, read_numbers
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from ..spreadsheets import Sheet, plain_name
+from featurestore import Sheet, plain_name
 
 _MISSING = re.compile(
     r"|na|n/a|#n/a|nan|null|<na>|-+|\.|\?|unknown|not (reported|available|applicable)|\[.*\]", re.I

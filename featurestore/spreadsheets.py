@@ -13,7 +13,7 @@ from typing import IO
 
 from charset_normalizer import from_bytes
 
-from featurestore import FeatureStoreError, NotFoundError, nearest_names
+from .errors import FeatureStoreError, NotFoundError, nearest_names
 
 MAX_TABLE_BYTES = 256 << 20
 _MAX_ROWS_ABOVE_HEADER = 100

@@ -1,0 +1,202 @@
+"""Reading every row of a store, and naming what is damaged."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+from lance.fragment import LanceFragment
+
+from . import tables
+from .checksums import RowsChecksum, record_checksum
+from .errors import FeatureStoreError
+from .grid import octaves, z_order
+from .layout import slide_runs
+from .locations import Location, Root, brief, list_folder, store_root
+from .progress import progress_bar
+from .schema import feature_matrix
+
+
+@dataclass(frozen=True)
+class Damage:
+    """`file` lies within the store. A `fragment` is given where the whole of it is unreadable."""
+
+    table: str
+    problem: str
+    slide: str | None = None
+    file: str | None = None
+    fragment: int | None = None
+    revision: str | None = None
+
+    @property
+    def is_manifest(self) -> bool:
+        return bool(self.file and self.file.endswith(".manifest"))
+
+
+@dataclass
+class Verification:
+    slides: int = 0
+    rows: int = 0
+    damage: list[Damage] = field(default_factory=list)
+
+
+class SlideRows:
+    """What has been read of one slide."""
+
+    def __init__(self) -> None:
+        self.checksum, self.is_finite = RowsChecksum(), True
+        self.revisions: set[str] = set()
+        self.codes: dict[float, list[np.ndarray]] = defaultdict(list)
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self.checksum.update(batch)
+        self.is_finite &= bool(np.isfinite(feature_matrix(batch)).all())
+        self.revisions.update(batch["revision"].unique().to_pylist())
+        levels, codes = batch["magnification"].to_numpy(), z_order(np.column_stack([batch["u"], batch["v"]]))
+        for level in np.unique(levels).tolist():
+            self.codes[level].append(codes[levels == level])
+
+    def problem(self, record: dict[str, Any] | None, is_nested: bool) -> str | None:
+        codes = {level: np.concatenate(parts) for level, parts in sorted(self.codes.items())}
+        if not self.is_finite:
+            return "some features are not finite"
+        if len(self.revisions) > 1 or any(len(np.unique(own)) < len(own) for own in codes.values()):
+            return "some keys are stored twice"
+        if record and dict(zip(record["magnifications"], record["patches"], strict=True)) != {
+            m: len(c) for m, c in codes.items()
+        }:
+            return "it does not have the rows that were written"
+        if record and record["checksum"] != self.checksum.hexdigest():
+            return "its checksum is wrong"
+        for coarse, fine in pairwise(codes if is_nested else ()):
+            if coarse <= 0 or not np.array_equal(
+                np.unique(codes[fine] >> 2 * octaves(coarse, fine)), np.sort(codes[coarse])
+            ):
+                return f"its patches at {fine:g}× do not nest in those at {coarse:g}×"
+        return None
+
+
+def verify(location: Location, feature_set: str | None = None, verbose: bool = True) -> Verification:
+    """Check keys, nesting, finiteness and checksums. Nothing is changed."""
+    root, result = store_root(location), Verification()
+    tables.require_store(root)
+    names = [name.removesuffix(".lance") for name in sorted(list_folder(root)) if name.endswith(".lance")]
+    result.damage = [damage for name in names for damage in _unreadable_manifests(root, name)]
+    if result.damage:
+        return result
+    chosen = [tables.choose_set(root, feature_set)] if feature_set else tables.list_sets(root)
+    # The sets are opened first, so that the records of an ingest under way are there for their rows.
+    sets = {name: tables.open_table(root, name) for name in chosen}
+    records = _read_records(tables.open_table(root, tables.SLIDES_TABLE), result)
+    for name, table in sets.items():
+        _check_set(name, table, records, result, verbose)
+    return result
+
+
+@contextmanager
+def reading_damaged() -> Iterator[None]:
+    """Damaged bytes make Lance raise any kind of error, or panic, which is not even an Exception."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise FeatureStoreError(brief(error)) from error
+
+
+def _unreadable_manifests(root: Root, name: str) -> Iterator[Damage]:
+    """From the newest back to the first that opens."""
+    for version, path in sorted(tables.manifests(root, name).items(), reverse=True):
+        try:
+            with reading_damaged():
+                tables.open_lance(root, name, version).get_fragments()
+            return
+        except FeatureStoreError as error:
+            yield Damage(name, f"version {version} is unreadable ({error})", file=path)
+
+
+def _read_records(catalog: lance.LanceDataset, result: Verification) -> dict[str, dict[str, Any]]:
+    records = {}
+    for fragment in catalog.get_fragments():
+        try:
+            with reading_damaged():
+                for batch in fragment.to_batches(batch_size=64):
+                    batch.validate(full=True)
+                    for row in batch.to_pylist():
+                        if row["record_checksum"] != record_checksum(row):
+                            problem, file = (
+                                "its record's checksum is wrong",
+                                _file(tables.SLIDES_TABLE, fragment),
+                            )
+                            result.damage.append(
+                                Damage(
+                                    tables.SLIDES_TABLE, problem, row["slide"], file, revision=row["revision"]
+                                )
+                            )
+                        else:
+                            records[row["revision"]] = row | {"thumbnail": None, "mask": None}
+        except FeatureStoreError as error:
+            result.damage.append(_unreadable(tables.SLIDES_TABLE, fragment, error))
+    return records
+
+
+def _check_set(
+    name: str,
+    table: lance.LanceDataset,
+    records: dict[str, dict[str, Any]],
+    result: Verification,
+    verbose: bool,
+) -> None:
+    is_nested, fragments = tables.recipe_of(table).tissue_rule is not None, table.get_fragments()
+    judged: set[str] = set()
+    pending: dict[str, tuple[SlideRows, str]] = {}
+
+    def judge(slide: str) -> None:
+        rows, file = pending.pop(slide)
+        problem = rows.problem(records.get(min(rows.revisions)), is_nested)
+        if problem := problem or ("some keys are stored twice" if slide in judged else None):
+            result.damage.append(Damage(name, problem, slide, file))
+        judged.add(slide)
+
+    for fragment in progress_bar(f"Verifying {name}", len(fragments), verbose, iterable=fragments):
+        stated, touched = fragment.metadata.metadata, set()
+        try:
+            with reading_damaged():
+                for batch in fragment.to_batches(batch_size=4096, batch_readahead=2):
+                    batch.validate(full=True)
+                    for slide, start, count in slide_runs(batch["slide"]):
+                        if stated and (slide, {stated["revision"]}) != (
+                            stated["slide"],
+                            set(batch["revision"].unique().to_pylist()),
+                        ):
+                            raise FeatureStoreError("its rows name another slide")
+                        touched.add(slide)
+                        pending.setdefault(slide, (SlideRows(), _file(name, fragment)))[0].add(
+                            batch.slice(start, count)
+                        )
+                    result.rows += len(batch)
+        except FeatureStoreError as error:
+            result.damage.append(_unreadable(name, fragment, error))
+            pending = {slide: rows for slide, rows in pending.items() if slide not in touched}
+        # Only a compacted table can continue a slide in the next fragment.
+        for slide in [slide for slide in pending if stated or slide not in touched]:
+            judge(slide)
+    for slide in list(pending):
+        judge(slide)
+    result.slides += len(judged)
+
+
+def _unreadable(table: str, fragment: LanceFragment, error: Exception) -> Damage:
+    slide = fragment.metadata.metadata.get("slide")
+    return Damage(
+        table, f"its data file is unreadable ({error})", slide, _file(table, fragment), fragment.fragment_id
+    )
+
+
+def _file(table: str, fragment: LanceFragment) -> str:
+    return f"{table}.lance/data/{fragment.metadata.files[0].path}"

@@ -1,0 +1,256 @@
+"""verify, repair and gc, and the store under any order of changes."""
+
+import errno
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import lancedb
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from featurestore import (
+    FeatureStoreError,
+    IngestResult,
+    Recipe,
+    collect_garbage,
+    locations,
+    open_store,
+    remove_slides,
+    repair,
+    tables,
+    verify,
+)
+from featurestore.interop import import_features
+from featurestore.publishing import Publisher
+from featurestore.writing import commit, create_set
+from featurestore_trainers import LabelColumns, train
+from helpers import contents, random_levels
+from made_stores import stage, store_of
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def store(ingested, tmp_path):
+    return shutil.copytree(ingested, tmp_path / "store")
+
+
+def data_file(folder, slide):
+    fragment = open_store(folder).placements[slide].extents[0].fragment
+    return folder / "tiny.lance/data" / fragment.metadata.files[0].path
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 0x10
+    path.write_bytes(data)
+
+
+def newest_manifest(folder, name):
+    return folder / max(tables.manifests(folder, name).items())[1]
+
+
+def feature_offset(folder, slide):
+    return (
+        data_file(folder, slide).read_bytes().index(open_store(folder).read(slide, 20).features[3].tobytes())
+    )
+
+
+@pytest.mark.parametrize(
+    "harm", ["emptied", "deleted", "flipped feature", "flipped footer", "compacted and flipped"]
+)
+def test_a_damaged_slide_is_named_set_aside_and_alone_redone(fs, ingest, ingested, slides, store, harm):
+    if harm.startswith("compacted"):
+        open_store(store).table.optimize.compact_files()
+    path = data_file(store, "b")
+    if harm in ("emptied", "deleted"):
+        path.write_bytes(b"") if harm == "emptied" else path.unlink()
+    else:
+        flip(path, -2 if harm == "flipped footer" else feature_offset(store, "b"))
+    damaged = path.exists() and path.read_bytes()
+
+    ended = fs("verify", "--store", store)
+    assert ended.returncode == 1 and ended.stdout.startswith("damaged  b: ") and "in 1 place" in ended.stdout
+    assert fs("verify", "--store", store, "--repair").returncode == 0
+    collect_garbage(store)
+    assert [kept.read_bytes() for kept in (store / "_damaged").rglob("*/data/*")] == (
+        [] if harm == "deleted" else [damaged]
+    )
+    assert open_store(store).slides()["status"].to_pylist() == ["done", "failed", "done"]
+    assert ingest(slides, store).done == ["b"]
+    assert contents(store) == contents(ingested) and verify(store).damage == []
+
+
+@pytest.mark.parametrize("after_gc", [False, True])
+@pytest.mark.parametrize("table", ["tiny", "slides"])
+def test_an_emptied_newest_manifest_loses_no_slide(fs, ingested, store, table, after_gc):
+    if after_gc:
+        collect_garbage(store)
+    newest_manifest(store, table).write_bytes(b"")
+    assert "fs verify --repair" in fs("status", "--store", store).stderr
+    assert [(damage.table, damage.is_manifest) for damage in verify(store).damage] == [(table, True)]
+    repair(store)
+    assert contents(store) == contents(ingested) and verify(store).damage == []
+    assert open_store(store).record("b") == open_store(ingested).record("b")
+
+
+def test_ingest_itself_gets_past_an_emptied_manifest(ingest, slides, store):
+    newest_manifest(store, "tiny").write_bytes(b"")
+    assert len(ingest(slides, store).unchanged) == 3
+
+
+@pytest.mark.parametrize("harm", ["emptied", "flipped thumbnail"])
+def test_damaged_records_leave_the_features_readable(ingest, ingested, slides, store, harm):
+    thumbnail = open_store(store).record("b").thumbnail
+    path = next(path for path in (store / "slides.lance/data").iterdir() if thumbnail in path.read_bytes())
+    path.write_bytes(b"") if harm == "emptied" else flip(path, path.read_bytes().index(thumbnail) + 900)
+    assert [damage.table for damage in repair(store).damage] == ["slides"]
+    assert contents(store) == contents(ingested)
+    assert "b" in ingest(slides, store).done
+    assert open_store(store).record("b").thumbnail == thumbnail
+
+
+def test_any_flipped_byte_is_found_or_harmless(ingested, store):
+    path = data_file(store, "a")
+    whole, clean = path.read_bytes(), contents(ingested)
+    for at in [*RNG.integers(len(whole), size=20), *RNG.integers(len(whole) - 2500, len(whole), 60)]:
+        flip(path, at)
+        found = verify(store, verbose=False).damage
+        assert [damage.slide for damage in found] == ["a"] or (not found and contents(store) == clean)
+        path.write_bytes(whole)
+
+
+@pytest.mark.parametrize("problem", ["not finite", "stored twice", "do not nest"])
+def test_wrong_rows_are_found_even_with_a_right_checksum(tmp_path, problem):
+    levels = random_levels(RNG, 4)
+    uv, features = levels[20]
+    if problem == "not finite":
+        features[0, 0] = np.inf
+    else:
+        uv[-1] = uv[-2] if problem == "stored twice" else (99, 99)
+    store_of(tmp_path, {"good": random_levels(RNG, 4), "bad": levels}, 4, tissue_rule="any")
+    (damage,) = verify(tmp_path).damage
+    assert damage.slide == "bad" and problem in damage.problem
+
+
+def test_gc_spares_a_running_writer_and_then_takes_its_orphans(tmp_path):
+    store = store_of(tmp_path, {"old": random_levels(RNG, 4)}, 4)
+    with Publisher(store, IngestResult("", "")) as publisher:
+        update = stage(store, "new", random_levels(RNG, 4))
+        stage(store, "abandoned", random_levels(RNG, 4))
+        result = collect_garbage(tmp_path)
+        assert (result.busy, result.orphans) == (["made"], 0)
+        publisher.add(update, 1)
+    assert collect_garbage(tmp_path).orphans == 1
+    assert (verify(tmp_path).slides, verify(tmp_path).damage) == (2, [])
+
+
+def test_a_fragment_that_gc_took_is_never_committed(tmp_path):
+    store = store_of(tmp_path, {}, 4)
+    update = stage(store, "late", random_levels(RNG, 4))
+    collect_garbage(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        commit(tmp_path, "made", [update])
+    assert not open_store(tmp_path).records
+
+
+def test_gc_spares_the_version_that_a_run_rests_on(fs, planted, tmp_path):
+    folder = shutil.copytree(planted[0].location, tmp_path / "store")
+    (run,) = train("linear", open_store(folder), planted[1], tmp_path / "run", LabelColumns("kind"), folds=2)
+    remove_slides(open_store(folder), ["s7.0"])
+    assert "for training runs" in fs("gc", "--store", folder).stdout
+    assert len(open_store(folder, version=run.settings.store_version).read("s7.0", 20))
+    assert collect_garbage(folder, forget_runs=True).freed_bytes > 0
+    with pytest.raises(FeatureStoreError, match="has dropped it"):
+        open_store(folder, version=run.settings.store_version)
+
+
+def test_racing_creators_make_one_empty_set(tmp_path):
+    for attempt in range(10):
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(create_set, [tmp_path / str(attempt)] * 6, ["s"] * 6, [Recipe(width=4)] * 6))
+        assert [list(tables.manifests(tmp_path / str(attempt), name)) for name in ("s", "slides")] == [
+            [1],
+            [1],
+        ]
+
+
+@pytest.mark.parametrize("flaw", ["no hard links", "overwrites"])
+def test_a_place_that_cannot_commit_atomically_is_refused_before_any_work(
+    ingest, slides, tmp_path, monkeypatch, flaw
+):
+    class Files:
+        def put(self, *_, **__):
+            if flaw == "no hard links":
+                raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+        def delete(self, _):
+            pass
+
+    monkeypatch.setattr(locations, "files_of", lambda _: Files())
+    with pytest.raises(FeatureStoreError, match="commit atomically"):
+        ingest(slides, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+names = st.sampled_from(["a", "b'", "c", "d"])
+
+
+@settings(max_examples=15, stateful_step_count=12)
+class StoreAgainstDictionary(RuleBasedStateMachine):
+    """Levels are added through the real importer, which merges as ingest does."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder, self.expected = Path(tempfile.mkdtemp()), {}
+        self.root = self.folder / "store"
+
+    def teardown(self):
+        shutil.rmtree(self.folder)
+
+    @rule(slide=names, level=st.sampled_from([5.0, 10.0]), seed=st.integers(0, 99))
+    def add_or_replace_a_level(self, slide, level, seed):
+        dense = np.random.default_rng(seed).random((1 + seed % 3, 1, 4), np.float32)
+        (self.folder / slide).mkdir(exist_ok=True)
+        torch.save(torch.from_numpy(dense), self.folder / slide / f"{slide}_{level:.3f}.pt")
+        assert import_features(self.folder / slide, "paths", self.root, verbose=False).done == [slide]
+        self.expected.setdefault(slide, {})[level] = dense[:, 0].tolist()
+
+    @rule(slide=names)
+    def remove(self, slide):
+        if self.expected.pop(slide, None):
+            remove_slides(open_store(self.root), [slide])
+            shutil.rmtree(self.folder / slide)
+
+    @precondition(lambda self: self.root.exists())
+    @rule(rows=st.sampled_from([2, 4, None]), table=st.sampled_from(["paths", "slides"]))
+    def compact_as_an_outsider(self, rows, table):
+        opened = lancedb.connect(self.root).open_table(table)
+        opened.to_lance().optimize.compact_files(target_rows_per_fragment=rows) if rows else opened.optimize()
+
+    @precondition(lambda self: self.root.exists())
+    @rule()
+    def collect(self):
+        collect_garbage(self.root)
+
+    @precondition(lambda self: self.root.exists())
+    @invariant()
+    def equals_the_dictionary(self):
+        store = open_store(self.root)
+        assert {
+            slide: {level: store.read(slide, level).features.tolist() for level in record.magnifications}
+            for slide, record in store.records.items()
+        } == self.expected
+        assert store.table.count_rows() == sum(
+            len(rows) for own in self.expected.values() for rows in own.values()
+        )
+        assert verify(self.root, verbose=False).damage == []
+
+
+TestStoreAgainstDictionary = StoreAgainstDictionary.TestCase
