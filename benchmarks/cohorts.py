@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import nn
 
 from compose import data_folder
 from featurestore import open_store
+from featurestore.files import sync
 from featurestore.interop import import_features
 from featurestore_trainers import MODELS, Run
 from timing import FS, SCRATCH, main, report, run_timed
@@ -136,8 +138,15 @@ def importing():
                 read(path)
             reading = time.perf_counter() - began
             seconds = import_features(files, file_format, folder / "store", verbose=False).seconds
-            rows.append([title, reading, seconds, seconds / reading])
-    report("Importing against only reading, from a warm cache", ["", "read, s", "import, s", "ratio"], rows)
+            began = time.perf_counter()
+            for path in [*files.glob("*.h5"), *files.glob("*.pt")]:
+                sync(shutil.copyfile(path, folder / f"{path.name}.copy"))
+            rows.append([title, seconds, reading, time.perf_counter() - began])
+    report(
+        "Importing from a warm cache, in seconds",
+        ["", "import", "only reading", "only copying and syncing"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

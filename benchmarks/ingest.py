@@ -5,17 +5,13 @@ LAZYSLIDE_PYTHON names the interpreter of an environment that has lazyslide and 
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
 import openslide
-import psutil
 
 from compose import Palette
 from featurestore.grid import SlideGrid, z_sorted
@@ -24,7 +20,7 @@ from featurestore.ingest.engines import plan_engine
 from featurestore.ingest.patches import read_patches
 from featurestore.ingest.slide import Slide
 from featurestore.threads import Threads
-from timing import FS, SCRATCH, main, median_seconds, report, run_timed
+from timing import FS, SCRATCH, main, median_seconds, peak_bytes, report, run_timed
 
 
 def composed(name, width_px, height_px, magnification=40, codec="jpeg", downsamples=(1, 4, 16), **section):
@@ -107,23 +103,9 @@ def reader():
     report("Patches a second at 20× on one core", ["scan", "ours", "OpenSlide per patch", "ratio"], rows)
 
 
-def peak_worker_bytes(path, *options):
-    peak = 0
+def peak_worker_bytes(path):
     with tempfile.TemporaryDirectory() as store:
-        process = psutil.Popen(
-            [FS, "ingest", path, "--store", store, *options],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        while process.poll() is None:
-            time.sleep(0.2)
-            with suppress(psutil.Error, OSError, IndexError):
-                for child in process.children(recursive=True):
-                    if child.cmdline()[0].startswith("ray::Worker"):
-                        status = Path(f"/proc/{child.pid}/status").read_text()
-                        peak = max(peak, 1024 * int(status.split("VmHWM:")[1].split()[0]))
-    assert process.returncode == 0
-    return peak
+        return peak_bytes(FS, "ingest", path, "--store", store, process_name="ray::Worker")
 
 
 def memory():

@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from tabulate import tabulate
 
 FS = str(Path(sys.executable).with_name("fs"))
@@ -34,6 +36,22 @@ def run_timed(*command):
     if ended.returncode:
         raise SystemExit(f"{command} failed:\n{ended.stdout}{ended.stderr}")
     return time.perf_counter() - began, ended.stdout
+
+
+def peak_bytes(*command, process_name=None):
+    """Run a command. Returns its peak resident memory, or that of its descendants with this name."""
+    peak = 0
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        time.sleep(0.2)
+        with suppress(psutil.Error, OSError, IndexError):
+            for each in process.children(recursive=True) if process_name else [process]:
+                if each.name().startswith(process_name or ""):
+                    status = Path(f"/proc/{each.pid}/status").read_text()
+                    peak = max(peak, 1024 * int(status.split("VmHWM:")[1].split()[0]))
+    if process.returncode:
+        raise SystemExit(f"{command} failed")
+    return peak
 
 
 def report(title, headers, rows):

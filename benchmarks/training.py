@@ -1,7 +1,6 @@
 """The models' speed and memory, on made-up features of real size."""
 
 import json
-import resource
 import shutil
 import tempfile
 from itertools import cycle
@@ -16,7 +15,7 @@ from featurestore_trainers import MODELS, Pyramid
 from featurestore_trainers.objectives import Survival
 from made_stores import store_of
 from plain_paths import PlainPaths, dense_grids
-from timing import FS, SCRATCH, main, median_seconds, report, run_timed
+from timing import FS, SCRATCH, main, median_seconds, peak_bytes, report
 
 LEVELS = (0.625, 1.25, 2.5, 5.0, 10.0)
 SURVIVAL = Survival((1.0, 2.0, 3.0), 0.6)
@@ -89,26 +88,37 @@ def ht_mil_inference():
 
 
 def train_briefly(model, store, epochs):
-    """Seconds, and the share of them spent waiting for data, of two folds through `fs train`."""
+    """Two folds through `fs train`."""
     with tempfile.TemporaryDirectory() as run:
         labels = ["--store", store.location, "--labels", store.location / "labels.csv"]
-        run_timed(FS, "train", model, *labels, "--folds", 2, "--epochs", epochs, "--out", run)
+        peak = peak_bytes(FS, "train", model, *labels, "--folds", 2, "--epochs", epochs, "--out", run)
         histories = [json.loads(path.read_text())["history"] for path in Path(run).glob("*/result.json")]
     seconds, waited = (
         sum(sum(history[name]) for history in histories) for name in ("seconds", "waiting_seconds")
     )
-    return seconds, waited / seconds
+    return [
+        model,
+        len(store.records),
+        store.table.count_rows() * 2048 / 1e9,
+        seconds,
+        waited / seconds,
+        peak / 1e9,
+    ]
 
 
 def whole_training():
-    store = cohort("paths-1000", 1000)
-    rows = [["paths, 1,000 slides", store.table.count_rows() * 2048 / 1e9, *train_briefly("paths", store, 3)]]
-    rows[0].append(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9)
-    store = cohort("bags-40", 40, [20.0])
-    rows.append(
-        ["ht-mil, 40 slides", store.table.count_rows() * 2048 / 1e9, *train_briefly("ht-mil", store, 1)]
-    )
-    headers = ["", "features, GB", "seconds in epochs", "share waiting for data", "peak memory, GB"]
+    rows = [
+        train_briefly("paths", cohort("paths-1000", 1000), 3),
+        train_briefly("ht-mil", cohort("bags-40", 40, [20.0]), 1),
+    ]
+    headers = [
+        "model",
+        "slides",
+        "features, GB",
+        "seconds in epochs",
+        "share waiting for data",
+        "peak memory, GB",
+    ]
     report("Through fs train", headers, rows)
 
 

@@ -161,3 +161,12 @@ def test_ridge_cox_agrees_with_lifelines():
     patients = [Patient("", time=time, event=event) for time, event in zip(times, events, strict=True)]
     fitted = CoxPHFitter(penalizer=10 / 120).fit(DataFrame(features).assign(t=times, e=events), "t", "e")
     np.testing.assert_allclose(_ridge_cox(features, patients, 10), fitted.params_, atol=1e-3)
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.25])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    result = layers.Dropout(rate)(torch.ones(50001, 4))
+    assert (result == 0).float().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.006)
+    assert result.mean().item() == pytest.approx(1, abs=0.005)
+    assert (result.T.corrcoef() - torch.eye(4)).abs().max() < 0.02

@@ -93,9 +93,7 @@ def ingest(
 def _print_estimate(estimate: "Estimate") -> None:
     free = "" if estimate.free_bytes is None else f", of {format_bytes(estimate.free_bytes)} free"
     patches, size = counted(estimate.patches, "patch", "patches"), format_bytes(estimate.size_bytes)
-    print(
-        f"About {patches} and {size}{free}, judging by {estimate.sampled} of {counted(estimate.slides, 'slide')}."
-    )
+    print(f"About {patches} and {size}{free}, judging by {estimate.sampled} of {estimate.slides} slides.")
     for slide, reason in sorted(estimate.failed.items()):
         print(f"would fail  {slide}: {reason}")
 

@@ -15,19 +15,23 @@ from .loaders import Pyramid
 _CACHE_BYTES = 1 << 30
 # An update with more patches than this is split, and its gradients are added up.
 _PATCHES_PER_PASS = {"cpu": 4096, "cuda": 65536}
+_USUAL_PATCHES_PER_ZOOM = 80
 
 
 class Feeder:
     """`waited_seconds` adds up the time that the model has spent waiting for data."""
 
     def __init__(
-        self, store: Store, patients: Sequence[Patient], magnification: float, device: torch.device
+        self, store: Store, patients: Sequence[Patient], levels: Sequence[float], device: torch.device
     ) -> None:
-        self.store, self.magnification, self.device = store, magnification, device
+        self.store, self.magnification, self.device = store, levels[0], device
         self.waited_seconds = 0.0
-        self._sizes = {p.id: sum(self._patches_of(slide) for slide in p.slides) for p in patients}
+        tops = {p.id: sum(self._patches_of(slide) for slide in p.slides) for p in patients}
+        self._sizes = {
+            name: count + _USUAL_PATCHES_PER_ZOOM * (len(levels) - 1) for name, count in tops.items()
+        }
         row_bytes = store.recipe.width * getattr(torch, store.recipe.dtype).itemsize
-        self._keeps = sum(self._sizes.values()) * row_bytes <= _CACHE_BYTES
+        self._keeps = sum(tops.values()) * row_bytes <= _CACHE_BYTES
         self._kept: dict[str, Pyramid] = {}
 
     def passes(self, patients: Sequence[Patient]) -> list[list[Patient]]:

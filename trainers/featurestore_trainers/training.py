@@ -116,7 +116,7 @@ def train(
         say(f"Model    {run.settings.model} on {store.name} at {format_levels(levels)}, on {chosen_device}")
         say(*describe_skipped_levels(store, cohort.patients, levels))
         with _repeatable(chosen_device):
-            _train_folds(run, Feeder(store, cohort.patients, levels[0], chosen_device), verbose)
+            _train_folds(run, Feeder(store, cohort.patients, levels, chosen_device), verbose)
         write_results(run)
     return runs
 

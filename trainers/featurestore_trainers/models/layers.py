@@ -8,7 +8,7 @@ from ..segments import Segments
 BASELINE_DROPOUT = 0.25
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_LARGE_PRODUCT = 200_000_000
+_LARGE_PRODUCT = 60_000_000
 
 
 class Linear(nn.Linear):
@@ -25,15 +25,28 @@ class Linear(nn.Linear):
             and len(rows) * self.weight.numel() > _LARGE_PRODUCT
         ):
             return super().forward(rows)
-        image, kernel = (
-            rows[None, :, None].permute(0, 3, 1, 2),
-            self.weight[:, None, None].permute(0, 3, 1, 2),
-        )
-        return nn.functional.conv2d(image, kernel, self.bias).permute(0, 2, 3, 1).reshape(len(rows), -1)
+        # oneDNN compiles and keeps a kernel for each shape, so row counts are rounded up to a few.
+        count = len(rows)
+        padded = nn.functional.pad(rows, (0, 0, 0, -count % max(32, 1 << count.bit_length() >> 5)))
+        image, kernel = padded[None, :, None], self.weight[:, None, None]
+        product = nn.functional.conv2d(image.permute(0, 3, 1, 2), kernel.permute(0, 3, 1, 2), self.bias)
+        return product.permute(0, 2, 3, 1).reshape(len(padded), -1)[:count]
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, torch draws one slow random number an element. Here one 64-bit number serves four."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and self.p and values.is_cpu):
+            return super().forward(values)
+        bits = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: values.numel()].view(values.shape)
+        kept = torch.ge(draws, round(self.p * 2**16) - 2**15, out=values.new_empty(values.shape))
+        return values * kept.mul_(1 / (1 - self.p))
 
 
 def dense(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(Linear(inputs, outputs), nn.ReLU(), nn.Dropout(BASELINE_DROPOUT))
+    return nn.Sequential(Linear(inputs, outputs), nn.ReLU(), Dropout(BASELINE_DROPOUT))
 
 
 class GatedPooling(nn.Module):
@@ -42,7 +55,7 @@ class GatedPooling(nn.Module):
     def __init__(self, width: int, hidden: int = 256, dropout: float = BASELINE_DROPOUT) -> None:
         super().__init__()
         self.branches = Linear(width, 2 * hidden)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.score = nn.Linear(hidden, 1)
 
     def weights(self, rows: Tensor, segments: Segments) -> Tensor:
@@ -100,11 +113,9 @@ class TransformerLayer(nn.Module):
         super().__init__()
         self.norm_first = norm_first
         self.attention = SelfAttention(width, heads, attention_dropout)
-        self.mlp = nn.Sequential(
-            Linear(width, hidden), activation(), nn.Dropout(dropout), Linear(hidden, width)
-        )
+        self.mlp = nn.Sequential(Linear(width, hidden), activation(), Dropout(dropout), Linear(hidden, width))
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor, segments: Segments, leaders_only: bool = False) -> Tensor:
         """`leaders_only` suits segments made by `with_leaders`, and skips the other tokens' results."""

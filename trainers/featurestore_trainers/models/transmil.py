@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..loaders import Pyramid
 from ..schedules import Schedule
 from .base import Attention, Model, Output
-from .layers import Linear
+from .layers import Dropout, Linear
 
 _WIDTH, _HEADS, _LANDMARKS, _INVERSE_STEPS = 512, 8, 256, 6
 
@@ -25,7 +25,7 @@ class NystromAttention(nn.Module):
         self.norm = nn.LayerNorm(_WIDTH)
         self.project = Linear(_WIDTH, 3 * _WIDTH, bias=False)
         self.residual = nn.Conv2d(_HEADS, _HEADS, (33, 1), padding=(16, 0), groups=_HEADS, bias=False)
-        self.merge = nn.Sequential(Linear(_WIDTH, _WIDTH), nn.Dropout(0.1))
+        self.merge = nn.Sequential(Linear(_WIDTH, _WIDTH), Dropout(0.1))
 
     def forward(self, tokens: Tensor, first_only: bool = False) -> tuple[Tensor, Tensor]:
         """The result at every token or just the first, and the first token's exact attention to each."""
