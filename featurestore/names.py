@@ -1,5 +1,7 @@
 """Slide ids from file names."""
 
+from unicodedata import normalize
+
 # Compound extensions come first, since the first match is the one removed.
 SLIDE_EXTENSIONS = (
     ".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".ndpi", ".mrxs", ".scn",
@@ -13,3 +15,8 @@ def slide_id(file_name: str) -> str:
         if file_name.lower().endswith(extension):
             return file_name[: -len(extension)]
     return file_name
+
+
+def loose_id(name: str) -> str:
+    """Equal for ids that differ in letter case, or in how their accents are encoded."""
+    return normalize("NFC", name).casefold()

@@ -13,7 +13,7 @@ from .writing import SlideUpdate, commit, writing_to
 # their time and bytes proportional to it too: 30 s apart at 1,000 slides.
 _MIN_INTERVAL_S, _INTERVAL_S_PER_SLIDE = 2.0, 0.03
 # Waiting slides hold their thumbnails in memory.
-_MAX_WAITING = 1000
+_MAX_WAITING_BYTES = 256 << 20
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Publisher:
         self._waiting: list[tuple[SlideUpdate, int]] = []
         self._committed_at = time.monotonic()
         self._slide_count = len(store.table.fragment_ids())
+        self._waiting_bytes = 0
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
@@ -58,17 +59,18 @@ class Publisher:
 
     def add(self, update: SlideUpdate, new_patches: int) -> None:
         self._waiting.append((update, new_patches))
+        self._waiting_bytes += len(update.record.thumbnail or b"")
         self._result.patches += new_patches
 
     def commit_if_due(self) -> None:
         interval_s = max(_MIN_INTERVAL_S, _INTERVAL_S_PER_SLIDE * self._slide_count)
-        if time.monotonic() - self._committed_at >= interval_s or len(self._waiting) >= _MAX_WAITING:
+        if time.monotonic() - self._committed_at >= interval_s or self._waiting_bytes >= _MAX_WAITING_BYTES:
             self._commit()
 
     def _commit(self) -> None:
         if not self._waiting:
             return
-        finished, self._waiting = self._waiting, []
+        finished, self._waiting, self._waiting_bytes = self._waiting, [], 0
         store, result = self._store, self._result
         self._slide_count += len(finished)
         with writing_to(store.location):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO
+from unicodedata import normalize
 
 from charset_normalizer import from_bytes
 
@@ -107,7 +108,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def _tidy(cell: str) -> str:
-    cell = cell.strip(" \t\r\n\u00a0\u200b\ufeff")
+    cell = normalize("NFC", cell).strip(" \t\r\n\0\u00a0\u200b\ufeff")
     return cell[1:] if cell[:1] == "'" and re.match(_FORMULA_START, cell[1:]) else cell
 
 

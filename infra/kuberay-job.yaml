@@ -10,6 +10,7 @@ spec:
   # Running again resumes.
   backoffLimit: 3
   rayClusterSpec:
+    rayVersion: "2.61.0"
     authOptions:
       mode: token
     headGroupSpec:

@@ -17,6 +17,9 @@ set -euo pipefail
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 
+# By default Ray's workers yield to every other process.
+export RAY_worker_niceness=0
+
 # Without this file in its HOME, the head asks cloud metadata addresses what it is running on.
 scratch=$(mktemp -d /tmp/fsXXXXXX)
 echo '{}' > "$scratch/ray_bootstrap_config.yaml"

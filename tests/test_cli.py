@@ -19,6 +19,7 @@ def test_ingest_prints_a_plan_and_names_failures(
     assert ended.returncode == 1
     assert all(word in ended.stderr for word in ("2 found", "tiny", "10×, 20×", "Workers", "patches/s"))
     assert "1 done" in ended.stdout and "failed  bad: OpenSlide cannot open it" in ended.stdout
+    assert "The limit was" in ended.stdout
     assert "OpenSlide cannot open it" in fs("status").stdout
     assert json.loads(fs("status", "--json").stdout)[0]["counts"] == {"done": 1, "empty": 0, "failed": 1}
 

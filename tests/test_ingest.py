@@ -3,7 +3,10 @@
 import hashlib
 import io
 import json
+import pickle
 import shutil
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
@@ -16,12 +19,16 @@ import timm
 import torch
 from torchvision.transforms import v2
 
-from featurestore import FeatureStoreError, open_store, remove_slides
+from featurestore import FeatureStoreError, IngestResult, open_store, remove_slides
 from featurestore.grid import z_order
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore.ingest import draw_tissue, plan_ingest, write_slide
+from featurestore.ingest.engines import plan_engine
 from featurestore.ingest.manifest import read_manifest
 from featurestore.ingest.pool import Node
 from featurestore.ingest.scheduler import Scheduler
+from featurestore.ingest.worker import Setup, Worker
+from featurestore.publishing import Publisher
+from featurestore.writing import create_set
 from helpers import contents, cosines
 
 
@@ -206,3 +213,23 @@ def test_workers_follow_a_nodes_gpus_or_cores():
         workers("cpu", (0, 0)),
         workers("cpu", (64, 0), jobs=1),
     ] == [1, 8, 0, 1]
+
+
+def test_slow_storage_is_read_in_large_requests_and_named_as_the_limit(
+    slides, tiny_encoder, tmp_path, monkeypatch
+):
+    plan, requests = plan_ingest(slides / "a.svs", tmp_path, encoder=tiny_encoder, magnifications=[5]), []
+    store, worker = create_set(tmp_path, plan.name, plan.recipe), Worker()
+
+    class SlowFile(io.FileIO):
+        def readinto(self, buffer):
+            requests.append(len(buffer))
+            time.sleep(1)
+            return super().readinto(buffer)
+
+    with Publisher(store, IngestResult("", "")) as publisher:
+        engine = plan_engine(plan.encoder, 256, "cpu", tmp_path)
+        worker.start(Setup(engine, pickle.dumps(store), publisher.lease_path, [], False), 1)
+        monkeypatch.setattr(Path, "open", lambda path, *_, **__: SlowFile(path))
+        seconds = worker.run(plan.jobs[0])[1].seconds
+    assert requests == [8 << 20] * 2 and max(seconds, key=seconds.get) == "storage"

@@ -215,3 +215,11 @@ def test_slides_join_as_text_with_or_without_extensions(tmp_path):
         "a.1",
         "b",
     ]
+
+
+def test_na_is_a_patient_and_a_blank_patient_is_not_guessed(tmp_path):
+    rows = [("NA", "a", 1), ("NA", "b", 1), ("", "c", 1), ("Zoe\u0308", "Zo\u00eb", 0)]
+    table = read_labels(write_rows(tmp_path / "t.csv", ("patient", "slide", "y"), *rows), LabelColumns("y"))
+    cohort = match_cohort(table.patients, ["a", "b", "c", "Zoe\u0308"])
+    assert [(p.id, p.slides) for p in cohort.patients] == [("NA", ("a", "b")), ("Zo\u00eb", ("Zoe\u0308",))]
+    assert table.left_out == {"no id": ["row 4"]}

@@ -1,18 +1,22 @@
 """verify, repair and gc, and the store under any order of changes."""
 
 import errno
+import pickle
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import lancedb
 import numpy as np
 import pytest
-import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from featurestore import (
     FeatureStoreError,
@@ -26,7 +30,10 @@ from featurestore import (
     tables,
     verify,
 )
-from featurestore.interop import import_features
+from featurestore.ingest import plan_ingest
+from featurestore.ingest.encoders import resolve_encoder
+from featurestore.ingest.engines import plan_engine
+from featurestore.ingest.worker import Setup, Worker
 from featurestore.publishing import Publisher
 from featurestore.writing import commit, create_set
 from featurestore_trainers import LabelColumns, train
@@ -199,37 +206,40 @@ def test_a_place_that_cannot_commit_atomically_is_refused_before_any_work(
     assert list(tmp_path.iterdir()) == []
 
 
-names = st.sampled_from(["a", "b'", "c", "d"])
-
-
-@settings(max_examples=15, stateful_step_count=12)
 class StoreAgainstDictionary(RuleBasedStateMachine):
-    """Levels are added through the real importer, which merges as ingest does."""
+    """The real plan, worker and commits, without Ray between them. A slide is one of three pictures."""
 
-    def __init__(self):
+    names = st.sampled_from(["a", "b'", "c"])
+
+    def __init__(self, folder, pictures, engine, encoder, features):
         super().__init__()
-        self.folder, self.expected = Path(tempfile.mkdtemp()), {}
-        self.root = self.folder / "store"
+        self.folder, self.pictures, self.engine, self.encoder, self.features = (
+            folder,
+            pictures,
+            engine,
+            encoder,
+            features,
+        )
+        self.root, self.expected = folder / "store", {}
 
-    def teardown(self):
-        shutil.rmtree(self.folder)
-
-    @rule(slide=names, level=st.sampled_from([5.0, 10.0]), seed=st.integers(0, 99))
-    def add_or_replace_a_level(self, slide, level, seed):
-        dense = np.random.default_rng(seed).random((1 + seed % 3, 1, 4), np.float32)
-        (self.folder / slide).mkdir(exist_ok=True)
-        torch.save(torch.from_numpy(dense), self.folder / slide / f"{slide}_{level:.3f}.pt")
-        assert import_features(self.folder / slide, "paths", self.root, verbose=False).done == [slide]
-        self.expected.setdefault(slide, {})[level] = dense[:, 0].tolist()
+    @rule(slide=names, picture=st.sampled_from("abc"), level=st.sampled_from([2.5, 5.0, 10.0]))
+    def ingest_add_a_level_or_replace(self, slide, picture, level):
+        path = shutil.copy(self.pictures / f"{picture}.svs", self.folder / f"{slide}.svs")
+        plan = plan_ingest(path, self.root, encoder=self.encoder, magnifications=[level], verbose=False)
+        store, worker = create_set(self.root, plan.name, plan.recipe), Worker()
+        with Publisher(store, IngestResult("", "")) as publisher:
+            worker.start(Setup(self.engine, pickle.dumps(store), publisher.lease_path, [], False), 1)
+            for job in plan.jobs:
+                publisher.add(worker.run(job)[0].update, 0)
+        self.expected[slide] = picture, self.expected.get(slide, ("", set()))[1] | {level}
 
     @rule(slide=names)
     def remove(self, slide):
         if self.expected.pop(slide, None):
             remove_slides(open_store(self.root), [slide])
-            shutil.rmtree(self.folder / slide)
 
     @precondition(lambda self: self.root.exists())
-    @rule(rows=st.sampled_from([2, 4, None]), table=st.sampled_from(["paths", "slides"]))
+    @rule(rows=st.sampled_from([7, 20, None]), table=st.sampled_from(["tiny", "slides"]))
     def compact_as_an_outsider(self, rows, table):
         opened = lancedb.connect(self.root).open_table(table)
         opened.to_lance().optimize.compact_files(target_rows_per_fragment=rows) if rows else opened.optimize()
@@ -243,14 +253,19 @@ class StoreAgainstDictionary(RuleBasedStateMachine):
     @invariant()
     def equals_the_dictionary(self):
         store = open_store(self.root)
-        assert {
-            slide: {level: store.read(slide, level).features.tolist() for level in record.magnifications}
-            for slide, record in store.records.items()
-        } == self.expected
-        assert store.table.count_rows() == sum(
-            len(rows) for own in self.expected.values() for rows in own.values()
-        )
+        assert store.records.keys() == self.expected.keys()
+        rows = [self.features.read_table(picture, levels) for picture, levels in self.expected.values()]
+        for slide, expected in zip(self.expected, rows, strict=True):
+            assert store.read_table(slide).drop_columns("slide") == expected.drop_columns("slide")
+        assert store.table.count_rows() == sum(map(len, rows))
         assert verify(self.root, verbose=False).damage == []
 
 
-TestStoreAgainstDictionary = StoreAgainstDictionary.TestCase
+def test_any_order_of_changes_equals_a_dictionary(ingested, slides, tiny_encoder, tmp_path_factory):
+    engine = plan_engine(resolve_encoder(tiny_encoder), 256, "cpu", tmp_path_factory.mktemp("engine"))
+    run_state_machine_as_test(
+        lambda: StoreAgainstDictionary(
+            tmp_path_factory.mktemp("machine"), slides, engine, tiny_encoder, open_store(ingested)
+        ),
+        settings=settings(max_examples=14, stateful_step_count=14),
+    )

@@ -56,6 +56,7 @@ def test_stopping_leaves_no_process_and_the_same_command_resumes(
 ):
     process = start_ingest(many_slides, tmp_path / "store", tiny_encoder)
     children = process.children(recursive=True)
+    assert {child.nice() for child in children} == {process.nice()}
     if stop == signal.SIGKILL:  # Ray's two idle agents take a minute more to give up on a head that vanished.
         children = [child for child in children if "Agent" not in child.cmdline()[0]]
     (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)

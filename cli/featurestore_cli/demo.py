@@ -15,7 +15,7 @@ def demo(
     folder: Annotated[Path, Argument(help="Where to put everything.")] = Path("fs-demo"),
     quick: Annotated[bool, Option("--quick", help="Only ingest four slides and query them.")] = False,
 ) -> None:
-    """Draw slides, ingest and query them, train PATHS and HT-MIL, and draw heatmaps."""
+    """Ingest made-up slides, train on them, and draw heatmaps."""
     _draw_cohort(folder, _QUICK_SLIDES if quick else _SLIDES)
     store = ["--store", str(folder / "store")]
     _show("ingest", str(folder / "slides"), *store)

@@ -77,7 +77,7 @@ def export(
     overwrite: Annotated[bool, Option("--overwrite", help="Write into a folder that is not empty.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write features as another tool's files, as Parquet, or as a smaller store."""
+    """Write another tool's files, Parquet, or a smaller store."""
     from featurestore.interop import export_features
 
     written = export_features(

@@ -1,5 +1,6 @@
 """The command list, and how errors end."""
 
+import io
 import signal
 import sys
 
@@ -40,6 +41,8 @@ for command in (
 def main() -> None:
     # A scheduler's request to stop is handled like Ctrl-C: finished work is saved and workers are stopped.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal has no ×.
     try:
         app()
     except (FeatureStoreError, OSError) as error:

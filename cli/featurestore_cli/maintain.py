@@ -35,7 +35,7 @@ def verify(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Read every row, and check keys, nesting, finiteness and checksums."""
+    """Read every row, and report or repair damage."""
     result = (featurestore.repair if repair else featurestore.verify)(store, feature_set)
     if as_json:
         print_json(asdict(result))

@@ -62,7 +62,7 @@ def predict(
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Apply a run's folds, as an ensemble, to a store or to slide files."""
+    """Apply a run's folds to a store or to slide files."""
     columns = trainers.LabelColumns(
         target, time, event, censored, endpoint, patient_column, slide_column, tuple(where or ())
     )

@@ -64,6 +64,8 @@ class TorchEngine:
         import torch
 
         self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if device == "cuda":
+            torch.cuda.synchronize()  # The lanes' streams do not wait for the one that moved the weights.
         self._device, self._half = device, half
         self._lane = threading.local()
         self.lanes = lanes

@@ -136,7 +136,11 @@ def _start(home: str, gpus: int) -> None:
     # Had the caller imported Ray first, it would have read its default.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     with _environment(
-        HOME=home, RAY_AUTH_TOKEN=_TOKEN, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", OPENBLAS_NUM_THREADS="1"
+        RAY_worker_niceness="0",  # By default workers yield to every other process, and starve on a busy machine.
+        HOME=home,
+        RAY_AUTH_TOKEN=_TOKEN,
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        OPENBLAS_NUM_THREADS="1",
     ):
         ray.init(
             address="local",

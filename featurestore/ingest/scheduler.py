@@ -99,6 +99,8 @@ class Scheduler:
             self._dismiss(self._seats[-1])
 
     def _listen(self) -> None:
+        if time.monotonic() - self._census_at >= _CENSUS_S:
+            self._take_census()
         calls = [
             c for seat in self._seats for c in (seat.starting, seat.pulse_call, *seat.jobs) if c is not None
         ]
@@ -108,8 +110,6 @@ class Scheduler:
                 self._attend(seat, finished)
             elif seat.starting in finished:
                 self._welcome(seat)
-        if time.monotonic() - self._census_at >= _CENSUS_S and not self._ended:
-            self._take_census()
 
     def _take_census(self) -> None:
         now = self._census_at = time.monotonic()

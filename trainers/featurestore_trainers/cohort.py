@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from featurestore import FeatureStoreError
+from featurestore import FeatureStoreError, loose_id
 
 from .labels.patients import Patient, barcode_patient, describe_left_out, describe_strata
 
@@ -58,7 +58,7 @@ def match_cohort(
         # A table may name a slide in full, without TCGA's trailing UUID, or by its patient.
         barcode = barcode_patient(slide)
         for name in {slide, *((barcode, slide.partition(".")[0], slide[:15], slide[:16]) if barcode else ())}:
-            by_name[name.casefold()].append(slide)
+            by_name[loose_id(name)].append(slide)
 
     patients = []
     patients_left_out: dict[str, list[str]] = defaultdict(list)
@@ -67,7 +67,7 @@ def match_cohort(
     for patient in labelled:
         found = []
         for name in patient.slides or [patient.id]:
-            matches = by_name.get(name.casefold(), [])
+            matches = by_name.get(loose_id(name), [])
             found += [name] if name in matches else matches
             if not matches and patient.slides:
                 slides_left_out["in the table, but not in the set"].append(name)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from featurestore import FeatureStoreError, NotFoundError, UsageError, read_sheet
+from featurestore import FeatureStoreError, NotFoundError, UsageError, loose_id, read_sheet
 
 from .labels.patients import Patient, barcode_patient
 from .labels.reading import table_slide_id
@@ -72,12 +72,12 @@ def read_splits(location: str | os.PathLike[str], patients: Sequence[Patient]) -
     path = Path(location)
     if not path.exists():
         raise NotFoundError(f"{path} does not exist.")
-    by_name = {name.casefold(): patient.id for patient in patients for name in (patient.id, *patient.slides)}
+    by_name = {loose_id(name): patient.id for patient in patients for name in (patient.id, *patient.slides)}
     known = set(by_name.values())
     folds = []
     for file in _split_files(path) if path.is_dir() else [path]:
         roles = {
-            role: {by_name.get(name.casefold()) or barcode_patient(name) or "" for name in names} & known
+            role: {by_name.get(loose_id(name)) or barcode_patient(name) or "" for name in names} & known
             for role, names in _read_roles(file).items()
         }
         train, validation, test = roles["train"], roles.get("val", set()), roles.get("test")

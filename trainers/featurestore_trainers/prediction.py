@@ -18,6 +18,7 @@ from featurestore import (
     SlideError,
     Store,
     choose_device,
+    loose_id,
     progress_bar,
     write_csv,
 )
@@ -171,9 +172,9 @@ def _in_run_classes(run: Run, patients: list[Patient], is_survival: bool) -> lis
 def _recogniser(run: Run, fingerprints: Mapping[str, str | None]) -> Callable[[Patient], bool]:
     """Whether some fold learned from a patient: by their id, a slide's id, or a slide's contents."""
     trained = {patient for fold in run.settings.folds for patient in fold.train + fold.validation}
-    names = {name.casefold() for patient in trained for name in (patient, *run.patients[patient].slides)}
+    names = {loose_id(name) for patient in trained for name in (patient, *run.patients[patient].slides)}
     contents = set(run.settings.fingerprints)
     return lambda patient: any(
-        name.casefold() in names or fingerprints.get(name) in contents
+        loose_id(name) in names or fingerprints.get(name) in contents
         for name in (patient.id, *patient.slides)
     )

@@ -64,7 +64,9 @@ def train(
         raise UsageError("--seed must be from 0 to 4294967295.")
     names = list(dict.fromkeys([models] if isinstance(models, str) else models))
     folders = {name: Path(out, name) if len(names) > 1 else Path(out) for name in names}
-    store = _as_first_opened(store, list(folders.values()))
+    newest_version, store = store.version, _as_first_opened(store, list(folders.values()))
+    if store.version != newest_version:
+        say(f"Note     Resuming on version {store.version} of the set. For later changes, use another --out")
     chosen_device = torch.device(choose_device(device))
 
     table = read_labels(labels, columns)

@@ -11,7 +11,7 @@ from featurestore import FeatureStoreError, Sheet, plain_name, read_sheet, slide
 from .conditions import parse_condition, rows_meeting
 from .patients import SLIDE_SEPARATOR, LabelColumns, Labels, Patient, barcode_patient
 from .sources import GDC_PATIENT_COLUMNS, read_outcomes, secondary_diagnoses
-from .values import is_missing, read_classes
+from .values import read_classes
 
 _PATIENT_COLUMNS = (*GDC_PATIENT_COLUMNS, "bcr_patient_barcode", "patient_id", "patient", "case_id", "case")
 _SLIDE_COLUMNS = ("slide_id", "slide", "slides", "slide_name", "filename", "file", "wsi", "image_id", "image")
@@ -104,13 +104,13 @@ def _identify(sheet: Sheet, columns: LabelColumns) -> tuple[str, list[str], list
         listed = [] if slide is None else cells[slide].split(SLIDE_SEPARATOR)
         names = [table_slide_id(name) for name in listed if name.strip()]
         name = cells[patient] if patient is not None else ""
-        # A placeholder in the patient column must not make one patient of many slides.
-        if names and (not name or (slide != patient and is_missing(name))):
+        # Under a patient column, a blank may be a merged cell, and guessing could split a patient.
+        if names and not name and (patient is None or barcode_patient(names[0])):
             name = names[0]
         name = barcode_patient(name) or table_slide_id(name)
         ids.append(spellings.setdefault(name.casefold(), name))
         slides.append([each for each in names if each.upper() != barcode_patient(each)])
-        for each in slides[-1]:
+        for each in slides[-1] if name else ():
             if (owner := owners.setdefault(each.casefold(), (ids[-1], row)))[0] != ids[-1]:
                 raise FeatureStoreError(
                     f"{sheet.path}: rows {owner[1]} and {row} give the slide {each} to two patients, "

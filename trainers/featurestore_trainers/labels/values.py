@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
+from unicodedata import normalize
 
 from featurestore import Sheet, plain_name
 
@@ -25,7 +26,7 @@ def is_missing(text: str) -> bool:
 
 def as_number(text: str) -> float | None:
     """A plain number, with either decimal mark."""
-    text = text.replace(",", ".")
+    text = normalize("NFKC", text).replace(",", ".")
     return float(text) if _NUMBER.fullmatch(text) else None
 
 
@@ -106,7 +107,11 @@ def read_events(sheet: Sheet, column: int, marks_censoring: bool = False) -> lis
 def class_key(text: str) -> str:
     """Equal for spellings of one class: `LUAD` and `luad`, `1` and `1.0`."""
     number = as_number(text)
-    return " ".join(text.casefold().split()) if number is None else f"{number:.15g}"
+    return (
+        " ".join(normalize("NFKC", text).casefold().split()).rstrip(".")
+        if number is None
+        else f"{number:.15g}"
+    )
 
 
 def read_classes(sheet: Sheet, column: int) -> list[str | None]:

@@ -89,7 +89,7 @@ class Model(nn.Module):
 
     def standardize(self, magnification: float, sample: Tensor) -> None:
         """Give each feature of a level mean 0 and variance 1 over these training patches."""
-        spread, mean = torch.std_mean(sample.float(), dim=0, correction=0)
+        spread, mean = torch.std_mean(sample.to(self.feature_scale), dim=0, correction=0)
         if spread.any():
             level = self.magnifications.index(magnification)
             self.feature_scale[level] = 1 / spread.clamp(min=_MIN_RELATIVE_SPREAD * float(spread.mean()))

@@ -1,0 +1,44 @@
+"""What the first release wrote, every later one must open whole. The fixtures are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from featurestore import list_sets, open_store, verify
+from featurestore.writing import commit
+from featurestore_trainers import Run, predict
+from made_stores import stage
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def test_a_store_of_format_1_opens_whole_and_can_be_added_to(tmp_path):
+    folder = shutil.copytree(FIXTURES / "store-1", tmp_path / "store")
+    expected = json.loads((FIXTURES / "store-1.json").read_text())
+    assert list_sets(folder) == sorted(expected) and verify(folder).damage == []
+    for name, held in expected.items():
+        store = open_store(folder, name)
+        assert json.loads(store.recipe.to_json()).items() >= held["recipe"].items()
+        assert store.slides().select(list(held["slides"])).to_pydict() == held["slides"]
+        for slide, rows in held["rows"].items():
+            assert store.read_table(slide).select(list(rows)).to_pydict() == rows
+    store = open_store(folder, "ingested")
+    assert store.record("a").thumbnail.startswith(b"\xff\xd8") and store.record("a").mask.startswith(
+        b"\x89PNG"
+    )
+    commit(
+        folder,
+        "ingested",
+        [stage(store, "new", {20: (np.zeros((1, 2), int), np.ones((1, store.recipe.width)))})],
+    )
+    assert verify(folder).damage == [] and "new" in open_store(folder, "ingested").records
+
+
+def test_a_run_of_format_1_predicts_as_it_did():
+    run = Run(FIXTURES / "run-1")
+    ((patients, scores),) = run.out_of_fold()
+    rows = {row["patient"]: row for row in predict(run, open_store(FIXTURES / "store-1", "ingested")).rows}
+    assert [rows[patient.id]["p_1"] for patient in patients] == pytest.approx(scores[:, 1], abs=1e-5)
