@@ -55,7 +55,8 @@ def _recover_versions(root: Root, manifests: list[Damage]) -> None:
     """Fall back to the last good version, then take back what the lost ones had added."""
     for damage in manifests:
         assert damage.file
-        files_of(root).rename(damage.file, f"{DAMAGED_FOLDER}/{damage.file}.{new_revision()}")
+        with suppress(FileNotFoundError):  # Jobs that restart together all try this.
+            files_of(root).rename(damage.file, f"{DAMAGED_FOLDER}/{damage.file}.{new_revision()}")
     names = {damage.table for damage in manifests}
     if tables.SLIDES_TABLE in names:
         _recover_records(root)

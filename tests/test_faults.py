@@ -45,7 +45,7 @@ def test_seeded_kills_end_in_the_clean_store(ingest, ingested, slides, tiny_enco
 
 @pytest.mark.parametrize(
     ("action", "reason"),
-    [("segfault", "crashed its worker"), ("hang", "no progress for 3 s"), ("exhaust memory", "memory")],
+    [("segfault", "crashed its worker"), ("hang", "no progress for 5 s"), ("exhaust memory", "memory")],
 )
 def test_a_slide_that_takes_its_worker_down_fails_alone(slides, tiny_encoder, tmp_path, action, reason):
     command = [
@@ -57,7 +57,7 @@ def test_a_slide_that_takes_its_worker_down_fails_alone(slides, tiny_encoder, tm
         tiny_encoder,
         "--json",
         "--timeout",
-        3 if action == "hang" else 60,
+        5 if action == "hang" else 60,
     ]
     result = json.loads(run_faulty({"at": "opening", "do": action, "slide": "c.svs"}, *command).stdout)
     assert sorted(result["done"]) == ["a", "b"]

@@ -50,22 +50,20 @@ def is_alive(process):
     return False
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_leaves_no_process_and_the_same_command_resumes(
     ingest, ingested, many_slides, tiny_encoder, tmp_path, stop
 ):
     process = start_ingest(many_slides, tmp_path / "store", tiny_encoder)
     children = process.children(recursive=True)
     assert {child.nice() for child in children} == {process.nice()}
-    if stop == signal.SIGKILL:  # Ray's two idle agents take a minute more to give up on a head that vanished.
-        children = [child for child in children if "Agent" not in child.cmdline()[0]]
     (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
     _, errors = process.communicate(timeout=20)
     wait_until(lambda: not any(map(is_alive, children)), seconds=20)
     assert "Traceback" not in errors
-    assert process.returncode == (130 if stop == signal.SIGINT else -9)
+    assert process.returncode == 130
     kept = open_store(tmp_path / "store").slides().num_rows
-    assert len(ingest(many_slides, tmp_path / "store").done) == 80 - kept > 0
+    assert len(ingest(many_slides, tmp_path / "store").done) == 80 - kept < 80
     assert open_store(tmp_path / "store").table.count_rows() == 80 * sum(
         open_store(ingested).records["a"].patches
     )

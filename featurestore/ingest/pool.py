@@ -3,9 +3,11 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -111,6 +113,7 @@ def open_pool(address: str | None, gpus: int) -> Iterator[Pool]:
     if ray.is_initialized():
         yield Pool()
         return
+    on_terminate = signal.getsignal(signal.SIGTERM)
     root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_TEMP_ROOT_LENGTH else "/tmp"
     # Ray prints a worker's death to stdout, which is for results.
     with (
@@ -122,6 +125,8 @@ def open_pool(address: str | None, gpus: int) -> Iterator[Pool]:
                 # Ray forks only to start other programs.
                 filterwarnings("ignore", "lance is not fork-safe")
                 _start(home, gpus) if address is None else _join(address)
+            if on_terminate is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own handler in place.
             yield Pool()
         finally:
             ray.shutdown()
@@ -136,7 +141,7 @@ def _start(home: str, gpus: int) -> None:
     # Had the caller imported Ray first, it would have read its default.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     with _environment(
-        RAY_worker_niceness="0",  # By default workers yield to every other process, and starve on a busy machine.
+        RAY_worker_niceness="0",  # By default workers starve beside any busy process.
         HOME=home,
         RAY_AUTH_TOKEN=_TOKEN,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
