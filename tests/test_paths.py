@@ -121,6 +121,12 @@ def test_random_selection_ignores_importance_and_repeats_in_prediction(store):
         Paths(32, SURVIVAL, selection="random").eval()(batch(store)).attention[0] for _ in range(2)
     )
     assert torch.equal(first.selected, second.selected)
+    twins = (
+        Paths(32, SURVIVAL, selection="random", top_k=3)
+        .eval()(batch(store, ["medium", "coarse"]))
+        .attention[0]
+    )
+    assert not torch.equal(*twins.bags.uv[twins.selected].chunk(2))
     assert not torch.equal(first.selected, first.bags.segments.top(first.weights, 20))
 
 

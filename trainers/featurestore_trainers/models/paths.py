@@ -1,6 +1,7 @@
 """PATHS (Buzzard et al.): read a slide from the top down, zooming into the K most important patches."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
@@ -162,7 +163,7 @@ class Paths(Model):
                 path.append((bags, None))
                 break
             if first.options.selection == "random":
-                logits = torch.rand_like(logits) if first.training else _scrambled(bags.uv, depth)
+                logits = torch.rand_like(logits) if first.training else _scrambled(bags, depth)
             chosen = bags.segments.top(logits, first.options.top_k)
             path.append((bags, chosen))
             bags, ancestor = pyramid.below(bags, chosen, finer, restart=True)
@@ -178,9 +179,10 @@ class Paths(Model):
         ]
 
 
-def _scrambled(uv: Tensor, depth: int) -> Tensor:
-    """Random-looking scores that depend on the key alone, so that a prediction repeats."""
-    mixed = uv[:, 0] * 73856093 + uv[:, 1] * 19349663 + depth * 83492791
+def _scrambled(bags: Bags, depth: int) -> Tensor:
+    """Random-looking scores that depend on the slide and key alone, so that a prediction repeats."""
+    salts = bags.uv.new_tensor([zlib.crc32(slide.encode()) for slide in bags.slide_ids])[bags.slide]
+    mixed = salts + bags.uv[:, 0] * 73856093 + bags.uv[:, 1] * 19349663 + depth * 83492791
     for _ in range(3):
         mixed = (mixed ^ mixed >> 16) % 2**32 * 0x45D9F3B % 2**32
     return mixed.float()
