@@ -16,6 +16,6 @@ RUN pip install --no-cache-dir /src 'ray[default]' && rm -rf /src
 # Without this file in its HOME, a Ray head asks cloud metadata addresses what it is running on.
 RUN useradd --create-home --uid 1000 fs && echo '{}' > /home/fs/ray_bootstrap_config.yaml
 USER 1000
-ENV HOME=/home/fs RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
+ENV HOME=/home/fs RAY_worker_niceness=0 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 WORKDIR /home/fs
 CMD ["fs", "--help"]

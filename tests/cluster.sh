@@ -10,7 +10,8 @@ ip address add 10.99.0.1/24 dev lan
 
 export HOME=/mnt RAY_TMPDIR=/mnt RAY_AUTH_MODE=token RAY_AUTH_TOKEN=0123456789abcdef OMP_NUM_THREADS=1
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1
-export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=4000 RAY_health_check_failure_threshold=3
+export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=5000 RAY_health_check_failure_threshold=3
+export RAY_worker_niceness=0
 echo '{}' > /mnt/ray_bootstrap_config.yaml
 common=(--object-store-memory=100000000 --disable-usage-stats)
 
