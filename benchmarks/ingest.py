@@ -69,7 +69,7 @@ def reading_rates(path, footprint_px, fast=True):
     keys = z_sorted(np.argwhere(np.ones((20, 20))) + 4)
 
     def ours():
-        with Slide(path, fast) as slide:
+        with Slide(path, fast=fast) as slide:
             grid = SlideGrid(slide.width_px, slide.height_px, 256, 20, footprint_px)
             for _ in read_patches(slide, grid, {20: keys}, Threads(1, "read")):
                 pass

@@ -23,7 +23,6 @@ def stage(store, slide, levels, replaces=None):
             np.full(len(uv), float(level)),
             uv,
             (uv * 256 * 20 / level).astype(int),
-            np.ones(len(uv), np.float32),
             features.astype(store.recipe.dtype),
         )
         for level, (uv, features) in levels.items()

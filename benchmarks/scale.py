@@ -15,7 +15,7 @@ import torch
 
 from featurestore import IngestResult, Recipe, open_store
 from featurestore.grid import z_sorted
-from featurestore.ingest import ScaleOption, scheduler
+from featurestore.ingest import scheduler
 from featurestore.ingest.discover import SlideFile
 from featurestore.ingest.jobs import Job, Outcome
 from featurestore.ingest.pool import open_pool
@@ -80,7 +80,7 @@ class SimulatedWorker:
     def start(self, setup, cores):
 
         self.store, self.turn, self.busy, self.steps = (
-            pickle.loads(setup.pickled_store),
+            pickle.loads(setup.pickled_stores),
             threading.Lock(),
             0,
             0,
@@ -95,7 +95,7 @@ class SimulatedWorker:
             self.busy, self.steps = self.busy + SECONDS_PER_SLIDE, self.steps + 1
         update = stage(self.store, job.file.slide, LEVELS)
         return Outcome(
-            job, replace(update, record=replace(update.record, thumbnail=os.urandom(150_000))), 16
+            job, [(replace(update, record=replace(update.record, thumbnail=os.urandom(150_000))), 16)]
         ), self.pulse()[1]
 
 
@@ -103,19 +103,18 @@ def driver(workers=64, slides_each=16):
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     scheduler.Worker, scheduler._ROLL_CALL_S = SimulatedWorker, 600
     jobs = [
-        Job(SlideFile(f"s{n}", Path("none"), 1, 0), "s", (20,), ScaleOption(), None)
-        for n in range(workers * slides_each)
+        Job(SlideFile(f"s{n}", Path("none"), 1, 0), (20,), {"s": None}) for n in range(workers * slides_each)
     ]
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder, open_pool(None, 0) as pool:
         store = create_set(Path(folder), "s", Recipe(width=32))
-        setup = SimpleNamespace(engine=SimpleNamespace(device="cpu"), pickled_store=pickle.dumps(store))
+        setup = SimpleNamespace(device="cpu", pickled_stores=pickle.dumps(store))
         running = scheduler.Scheduler(pool, jobs, setup, workers, 600, print)
         running.roll_call()
         began, cpu_before = time.perf_counter(), time.process_time()
         with Publisher(store, IngestResult("", "")) as publisher:
             while running.has_work:
                 for outcome in running.tick().outcomes:
-                    publisher.add(outcome.update, 16)
+                    publisher.add(*outcome.updates[0])
                 publisher.commit_if_due()
         seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_before
         running.close()

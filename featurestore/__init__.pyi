@@ -1,6 +1,7 @@
 from .bags import Bag as Bag
 from .bags import Children as Children
 from .bags import Lookup as Lookup
+from .bags import PatchFilter as PatchFilter
 from .bags import PatchSource as PatchSource
 from .collecting import collect_garbage as collect_garbage
 from .devices import choose_device as choose_device
@@ -24,6 +25,8 @@ from .repairing import repair as repair
 from .schema import SlideRecord as SlideRecord
 from .schema import feature_matrix as feature_matrix
 from .spreadsheets import Sheet as Sheet
+from .spreadsheets import as_number as as_number
+from .spreadsheets import is_missing as is_missing
 from .spreadsheets import plain_name as plain_name
 from .spreadsheets import read_sheet as read_sheet
 from .spreadsheets import write_csv as write_csv

@@ -7,18 +7,37 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .errors import UsageError
 from .grid import Keys
 from .recipe import Recipe
 
 
 @dataclass(frozen=True)
+class PatchFilter:
+    """Which patches to read. Each measure runs from 0 to 1, and one that is unknown passes."""
+
+    min_tissue: float = 0.0
+    max_ink: float = 1.0
+    min_sharpness: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not all(0 <= bound <= 1 for bound in vars(self).values()):
+            raise UsageError("--min-tissue, --max-ink and --min-sharpness run from 0 to 1.")
+
+    def keeps(self, tissue: NDArray[Any], ink: NDArray[Any], sharpness: NDArray[Any]) -> NDArray[np.bool_]:
+        return ~((tissue < self.min_tissue) | (ink > self.max_ink) | (sharpness < self.min_sharpness))
+
+
+@dataclass(frozen=True)
 class Bag:
-    """Patches of one level: `features` (n, d), keys `uv` (n, 2), corners `xy` (n, 2), `tissue` (n)."""
+    """Patches of a level: `features` (n, d), keys `uv` and corners `xy` (n, 2), and three measures."""
 
     features: NDArray[Any]
     uv: Keys
     xy: NDArray[np.int64]
     tissue: NDArray[np.float32]
+    ink: NDArray[np.float32]
+    sharpness: NDArray[np.float32]
 
     def __len__(self) -> int:
         return len(self.uv)
@@ -54,4 +73,5 @@ class PatchSource(Protocol):
         requests: Sequence[tuple[str, ArrayLike]],
         magnification: float,
         missing: Literal["error", "skip"] = "error",
+        view: int | Sequence[int] = 0,
     ) -> Lookup: ...

@@ -15,7 +15,8 @@ FACT_COLUMNS = [name for name in SLIDES_SCHEMA.names if name not in (*IMAGE_COLU
 
 def read_facts(catalog: lance.LanceDataset, feature_set: str) -> pa.Table:
     """Every record of a set, oldest first and without pictures, whether or not it is in force."""
-    return catalog.to_table(columns=FACT_COLUMNS, filter=pc.field("feature_set") == feature_set)
+    stored = [name for name in FACT_COLUMNS if name in catalog.schema.names]
+    return catalog.to_table(columns=stored, filter=pc.field("feature_set") == feature_set)
 
 
 def records_in_force(facts: pa.Table, placements: dict[str, Placement]) -> dict[str, SlideRecord]:
@@ -29,12 +30,15 @@ def records_in_force(facts: pa.Table, placements: dict[str, Placement]) -> dict[
 
 
 def record_from(row: dict[str, Any]) -> SlideRecord:
-    return SlideRecord(**{name: value for name, value in row.items() if name != "record_checksum"})
+    return SlideRecord(
+        **{name: value for name, value in row.items() if name != "record_checksum" and value is not None}
+    )
 
 
-def read_images(catalog: lance.LanceDataset, revision: str) -> dict[str, bytes | None]:
-    found = catalog.to_table(columns=list(IMAGE_COLUMNS), filter=pc.field("revision") == revision)
-    return found.to_pylist()[0] if len(found) else dict.fromkeys(IMAGE_COLUMNS)
+def read_images(catalog: lance.LanceDataset, revisions: list[str]) -> dict[str, dict[str, Any]]:
+    """The thumbnail and mask of each revision that has a record."""
+    found = catalog.to_table(columns=["revision", *IMAGE_COLUMNS], filter=is_one_of("revision", revisions))
+    return {row.pop("revision"): row for row in found.to_pylist()}
 
 
 def delete_revisions(catalog: lance.LanceDataset, revisions: Iterable[str]) -> None:

@@ -1,6 +1,25 @@
 """Choosing between the CPU and CUDA."""
 
+import sys
+from pathlib import Path
+
 from .errors import FeatureStoreError, UsageError
+
+# NVIDIA's driver, WSL's, AMD's and Jetson's.
+_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvmap")
+
+
+def count_gpus() -> int:
+    # Importing torch takes seconds, which a machine without a GPU can save.
+    if (
+        sys.platform == "linux"
+        and "torch" not in sys.modules
+        and not any(Path(f).exists() for f in _GPU_DEVICE_FILES)
+    ):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def choose_device(device: str) -> str:
@@ -9,9 +28,7 @@ def choose_device(device: str) -> str:
         raise UsageError(
             f"--device is auto, cpu or cuda, not {device!r}. CUDA_VISIBLE_DEVICES picks the GPUs."
         )
-    import torch
-
-    if device != "cpu" and torch.cuda.is_available():
+    if device != "cpu" and count_gpus():
         return "cuda"
     if device == "cuda":
         raise FeatureStoreError("torch finds no CUDA device. Check the driver, or use --device cpu.")

@@ -20,6 +20,10 @@ class SlideError(FeatureStoreError):
     """One slide cannot be processed; the others can."""
 
 
+class DamagedTileError(SlideError):
+    """Some of a slide's pixels cannot be decoded; the rest may be."""
+
+
 class StoreWriteError(FeatureStoreError):
     """The store cannot be written, which is no slide's fault."""
 

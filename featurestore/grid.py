@@ -100,27 +100,34 @@ def pixel_scale(mpp: float, magnification: float, tolerance: float) -> float:
 
 @dataclass(frozen=True)
 class SlideGrid:
-    """Where a slide's patches lie, in level-0 pixels."""
+    """Where a slide's patches lie, in level-0 pixels. `aspect` is a patch's height over its width."""
 
     width_px: int
     height_px: int
     patch_size_px: int
     base_magnification: float
     base_footprint_px: float
+    aspect: float = 1.0
 
     def footprint_px(self, magnification: float) -> float:
-        """The side of one patch."""
+        """The width of one patch."""
         return self.base_footprint_px * self.base_magnification / magnification
+
+    def downsample(self, magnification: float) -> float:
+        """Level-0 pixels to a patch's pixel, along the axis that has fewer."""
+        return self.footprint_px(magnification) * min(1, self.aspect) / self.patch_size_px
 
     def has_level(self, magnification: float) -> bool:
         """Whether the scan is fine enough: pixels are never enlarged."""
-        return self.footprint_px(magnification) >= self.patch_size_px
+        return self.downsample(magnification) >= 1 - 1e-9
 
     def shape(self, magnification: float) -> tuple[int, int]:
         """The rows and columns of patches that cover the scan."""
         side = self.footprint_px(magnification)
-        return math.ceil(self.height_px / side), math.ceil(self.width_px / side)
+        return math.ceil(self.height_px / side / self.aspect), math.ceil(self.width_px / side)
 
     def corners_px(self, magnifications: NDArray[np.float64], uv: Keys) -> NDArray[np.int64]:
         """The top-left corner of each patch."""
-        return np.rint(uv * self.footprint_px(1) / magnifications[:, None]).astype(np.int64)
+        return np.rint(uv * (1, self.aspect) * self.footprint_px(1) / magnifications[:, None]).astype(
+            np.int64
+        )

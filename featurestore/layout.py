@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lance.fragment import LanceFragment
 
+from .bags import PatchFilter
 from .grid import z_order
+from .schema import MEASURE_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -70,22 +72,27 @@ class LevelIndex:
         self.codes = codes[order]
         self.rows = rows[order].astype(np.int32)
         self.uvxy = np.stack([columns[name][self.rows] for name in "uvxy"], axis=1)
-        self.tissue = columns["tissue"][self.rows]
+        self.measures = np.stack([columns[name][self.rows] for name in MEASURE_COLUMNS], axis=1)
 
     @property
     def size_bytes(self) -> int:
-        return int(self.codes.nbytes + self.rows.nbytes + self.uvxy.nbytes + self.tissue.nbytes)
+        return int(self.codes.nbytes + self.rows.nbytes + self.uvxy.nbytes + self.measures.nbytes)
 
 
-def index_levels(placement: Placement) -> dict[float, LevelIndex]:
-    names = ["magnification", "u", "v", "x", "y", "tissue"]
+def index_levels(
+    placement: Placement, stored: list[str], patch_filter: PatchFilter
+) -> dict[float, LevelIndex]:
+    """The levels that have a patch left under the filter. `stored` names the table's columns."""
+    names = [name for name in ("magnification", "u", "v", "x", "y", *MEASURE_COLUMNS) if name in stored]
     keys = pa.concat_tables(extent.read(names).to_table() for extent in placement.extents)
     unknown = {"x": -1, "y": -1}
-    columns = {
+    columns = dict.fromkeys(MEASURE_COLUMNS, np.full(len(keys), np.nan, np.float32)) | {
         name: (keys[name].fill_null(unknown[name]) if name in unknown else keys[name]).to_numpy()
         for name in names
     }
+    kept = patch_filter.keeps(*(columns[name] for name in MEASURE_COLUMNS))
     return {
-        level: LevelIndex(columns, np.flatnonzero(columns["magnification"] == level))
+        level: LevelIndex(columns, rows)
         for level in sorted(pc.unique(keys["magnification"]).to_pylist())
+        if len(rows := np.flatnonzero(kept & (columns["magnification"] == level)))
     }

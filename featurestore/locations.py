@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from xxhash import xxh3_128
+
 from .errors import FeatureStoreError, UsageError
 from .schema import new_revision
 
@@ -65,6 +67,14 @@ def files_of(root: Root) -> "LocalStore | S3Store":
     return S3Store.from_url(
         root, config=config, client_options={"allow_http": allow_http}, retry_config={"max_retries": 3}
     )
+
+
+def file_checksum(root: Root, path: str) -> str:
+    """Over a file's bytes. A damaged footer can make Lance abort the process, so this is checked first."""
+    digest = xxh3_128()
+    for chunk in files_of(root).get(path):
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def list_folder(root: Root, folder: str = "") -> list[str]:

@@ -2,10 +2,11 @@
 
 from unicodedata import normalize
 
+PICTURE_EXTENSIONS = (".png", ".jpg", ".jpeg")
 # Compound extensions come first, since the first match is the one removed.
 SLIDE_EXTENSIONS = (
     ".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".ndpi", ".mrxs", ".scn",
-    ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".dcm",
+    ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".dcm", ".ome.btf", ".btf", *PICTURE_EXTENSIONS,
 )  # fmt: skip
 
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from .errors import FeatureStoreError
 from .layout import Placement
 from .recipe import Recipe
-from .schema import feature_matrix
+from .schema import feature_column, feature_matrix
 
 # A request that costs more than this, beyond copying, came from a disk or network rather than the cache.
 _COLD_REQUEST_S = 50e-6
@@ -44,20 +44,22 @@ class FeatureReader:
         self._table, self._is_local = table, is_local
         self._recipe = recipe
         self._row_bytes = recipe.width * np.dtype(recipe.dtype).itemsize
-        self._pages: dict[int, _Pages | None] = {}
+        self._pages: dict[tuple[int, int], _Pages | None] = {}
 
-    def read(self, requests: Sequence[tuple[Placement, NDArray[Any]]]) -> NDArray[Any]:
-        """The vectors at the given rows of each slide, in one array."""
-        features = np.empty((sum(len(rows) for _, rows in requests), self._recipe.width), self._recipe.dtype)
+    def read(self, requests: Sequence[tuple[Placement, NDArray[Any], int]]) -> NDArray[Any]:
+        """The vectors at the given rows of each slide, in the given view, in one array."""
+        features = np.empty(
+            (sum(len(rows) for _, rows, _ in requests), self._recipe.width), self._recipe.dtype
+        )
         jobs, start = [], 0
-        for placement, rows in requests:
+        for placement, rows, view in requests:
             if len(rows):
-                jobs.append((placement, rows, features[start : start + len(rows)]))
+                jobs.append((placement, rows, view, features[start : start + len(rows)]))
                 start += len(rows)
         for done, job in enumerate(jobs, 1):
             began = time.perf_counter()
             request_count = self._fill(*job)
-            waited_s = time.perf_counter() - began - job[2].nbytes / _COPY_BYTES_PER_S
+            waited_s = time.perf_counter() - began - job[3].nbytes / _COPY_BYTES_PER_S
             if waited_s > (request_count + 10) * _COLD_REQUEST_S and done < len(jobs) - 1:
                 # Threads hide a disk's latency, but only slow down reads from the page cache.
                 with ThreadPoolExecutor(_COLD_READ_THREADS) as threads:
@@ -65,16 +67,16 @@ class FeatureReader:
                 break
         return features
 
-    def _fill(self, placement: Placement, rows: NDArray[Any], out: NDArray[Any]) -> int:
+    def _fill(self, placement: Placement, rows: NDArray[Any], view: int, out: NDArray[Any]) -> int:
         """Read one slide's rows into `out`, and count the requests that this took."""
         first = placement.extents[0]
-        if self._is_local and len(placement.extents) == 1 and (pages := self._pages_of(first.fragment)):
+        if self._is_local and len(placement.extents) == 1 and (pages := self._pages_of(first.fragment, view)):
             return self._copy(pages, rows.astype(np.int64) + first.start, out)
         for extent in placement.extents:
             inside = (rows >= 0) & (rows < extent.count)
             if inside.any():
-                taken = extent.fragment.take((rows[inside] + extent.start).tolist(), ["feature"])
-                out[inside] = feature_matrix(taken)
+                taken = extent.fragment.take((rows[inside] + extent.start).tolist(), [feature_column(view)])
+                out[inside] = feature_matrix(taken, view)
             rows = rows - extent.count
         return len(rows)
 
@@ -98,14 +100,14 @@ class FeatureReader:
             raise FeatureStoreError(f"{pages.path} is cut short: the store is damaged.")
         return len(starts)
 
-    def _pages_of(self, fragment: LanceFragment) -> _Pages | None:
-        if fragment.fragment_id not in self._pages:
-            self._pages[fragment.fragment_id] = self._find_pages(fragment)
-        return self._pages[fragment.fragment_id]
+    def _pages_of(self, fragment: LanceFragment, view: int) -> _Pages | None:
+        if (key := (fragment.fragment_id, view)) not in self._pages:
+            self._pages[key] = self._find_pages(fragment, view)
+        return self._pages[key]
 
-    def _find_pages(self, fragment: LanceFragment) -> _Pages | None:
+    def _find_pages(self, fragment: LanceFragment, view: int) -> _Pages | None:
         described = fragment.metadata
-        field_id = self._table.lance_schema.field("feature").id()  # type: ignore[union-attr]
+        field_id = self._table.lance_schema.field(feature_column(view)).id()  # type: ignore[union-attr]
         file = next(file for file in described.files if field_id in file.fields)
         plain = described.deletion_file is None and not described.overlays and file.base_id is None
         if not plain or (file.file_major_version, file.file_minor_version) != (2, 0):

@@ -30,6 +30,7 @@ class IngestResult:
     empty: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     absent_magnifications: dict[str, list[float]] = field(default_factory=dict)
+    lost_patches: dict[str, int] = field(default_factory=dict)
     patches: int = 0
     seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)
@@ -88,4 +89,6 @@ class Publisher:
                 (result.done if new_patches else result.unchanged).append(slide)
                 if record.absent_magnifications:
                     result.absent_magnifications[slide] = record.absent_magnifications
+                if record.lost_patches:
+                    result.lost_patches[slide] = len(record.lost_patches)
         self._committed_at = time.monotonic()

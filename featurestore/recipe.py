@@ -1,7 +1,7 @@
 """What makes two features comparable."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, Self
 
 from .errors import FeatureStoreError
@@ -30,10 +30,19 @@ class Recipe:
     scale_tolerance: float | None = None
     tissue_rule: str | None = None
     min_tissue: float | None = None
+    icc: bool = False
+    views: int = 0
+    view_rule: str | None = None
+
+    @property
+    def plain(self) -> Self:
+        """Without augmented views, which do not change the plain features."""
+        return replace(self, views=0, view_rule=None)
 
     def describe(self) -> str:
         placed = {"grid": "", "free": ", on no one grid", "none": ", without coordinates"}[self.coordinates]
-        return f"{self.encoder or 'unknown encoder'}, {self.width} wide, {self.dtype}{placed}"
+        extras = ", ICC-corrected" * self.icc + f", with {self.views} augmented views" * bool(self.views)
+        return f"{self.encoder or 'unknown encoder'}, {self.width} wide, {self.dtype}{placed}{extras}"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -116,7 +116,8 @@ def _recover_rows(root: Root, name: str) -> None:
                     rows.add(batch)
                 if rows.revisions == {row["revision"]} and rows.problem(row, is_nested=False) is None:
                     record = catalog.record_from(
-                        wanted.pop(slide) | catalog.read_images(store.catalog, row["revision"])
+                        wanted.pop(slide)
+                        | catalog.read_images(store.catalog, [row["revision"]])[row["revision"]]
                     )
                     patches = (batch.drop_columns(["slide", "revision"]) for batch in batches)
                     fragment = write_fragment(store, slide, record.revision, patches)

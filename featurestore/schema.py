@@ -15,10 +15,18 @@ from .recipe import FORMAT_VERSION, Recipe
 FORMAT_KEY = b"featurestore.format"
 RECIPE_KEY = b"featurestore.recipe"
 IMAGE_COLUMNS = ("thumbnail", "mask")
+MEASURE_COLUMNS = ("tissue", "ink", "sharpness")
+MASK_GLASS, MASK_INK, MASK_TISSUE = 0, 128, 255
+
+
+def feature_column(view: int) -> str:
+    """View 0 is the plain patch."""
+    return f"view_{view}" if view else "feature"
 
 
 def patch_schema(recipe: Recipe) -> pa.Schema:
     """A slide's embedded patches, before the store adds whose they are."""
+    vector = pa.list_(pa.type_for_alias(recipe.dtype), recipe.width)
     return pa.schema(
         [
             ("magnification", pa.float64()),
@@ -26,8 +34,8 @@ def patch_schema(recipe: Recipe) -> pa.Schema:
             ("v", pa.int32()),
             ("x", pa.int32()),
             ("y", pa.int32()),
-            ("tissue", pa.float32()),
-            ("feature", pa.list_(pa.type_for_alias(recipe.dtype), recipe.width)),
+            *((name, pa.float32()) for name in MEASURE_COLUMNS),
+            *((feature_column(view), vector) for view in range(recipe.views + 1)),
         ]
     )
 
@@ -42,19 +50,27 @@ def patch_batch(
     magnifications: NDArray[np.float64],
     uv: Keys,
     xy: NDArray[np.int64],
-    tissue: NDArray[np.float32],
     features: NDArray[Any],
+    measures: NDArray[Any] | None = None,
 ) -> pa.RecordBatch:
-    """An `xy` of -1 and a `tissue` of NaN are unknown, and are stored as null."""
-    vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), recipe.width)
+    """`features` is (n, d), or (1 + views, n, d). An `xy` of -1 and a measure of NaN are stored as null."""
+    views = features.reshape(recipe.views + 1, len(uv) * recipe.width)
+    vectors = [pa.FixedSizeListArray.from_arrays(view, recipe.width) for view in views]
+    known = np.full((len(uv), len(MEASURE_COLUMNS)), np.nan) if measures is None else measures
     corners = [pa.array(axis, pa.int32(), mask=axis < 0) for axis in xy.T]
-    columns = [magnifications, *uv.T, *corners, pa.array(tissue, from_pandas=True), vectors]
+    columns = [
+        magnifications,
+        *uv.T,
+        *corners,
+        *(pa.array(each, from_pandas=True) for each in known.T),
+        *vectors,
+    ]
     return pa.record_batch(columns, schema=patch_schema(recipe))
 
 
-def feature_matrix(rows: pa.Table | pa.RecordBatch) -> NDArray[Any]:
-    """The `feature` column as an (n, d) array."""
-    column = rows["feature"]
+def feature_matrix(rows: pa.Table | pa.RecordBatch, view: int = 0) -> NDArray[Any]:
+    """The `feature` column, or an augmented view's, as an (n, d) array."""
+    column = rows[feature_column(view)]
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     return np.asarray(column.flatten()).reshape(-1, column.type.list_size)
@@ -93,6 +109,17 @@ class SlideRecord:
     revision: str = field(default_factory=new_revision)
     thumbnail: bytes | None = field(default=None, repr=False)
     mask: bytes | None = field(default=None, repr=False)
+    patient: str | None = None
+    mpp_y: float | None = None
+    header_mpp: float | None = None
+    bounds_px: list[int] = field(default_factory=list)
+    user_masks: str | None = None
+    lost_patches: list[list[float]] = field(default_factory=list)
+
+    @property
+    def aspect(self) -> float:
+        """A patch's height over its width, in level-0 pixels."""
+        return self.mpp / self.mpp_y if self.mpp and self.mpp_y else 1.0
 
     def is_of_same_file(self, other: "SlideRecord") -> bool:
         return (self.path, self.size_bytes, self.modified_ns) == (
@@ -104,7 +131,11 @@ class SlideRecord:
     def covers(self, other: "SlideRecord") -> bool:
         """Whether storing `other` instead would add nothing."""
         has_levels = set(other.magnifications) <= set(self.magnifications)
-        return has_levels and self.is_of_same_file(other) and self.mpp == other.mpp
+        return (
+            has_levels
+            and self.is_of_same_file(other)
+            and (self.mpp, self.user_masks) == (other.mpp, other.user_masks)
+        )
 
 
 SLIDES_SCHEMA = pa.schema(
@@ -135,6 +166,13 @@ SLIDES_SCHEMA = pa.schema(
         ("revision", pa.string()),
         ("thumbnail", pa.large_binary()),
         ("mask", pa.large_binary()),
+        # New columns go last, where `add_columns` puts them in a table that lacks them.
+        ("patient", pa.string()),
+        ("mpp_y", pa.float64()),
+        ("header_mpp", pa.float64()),
+        ("bounds_px", pa.list_(pa.int64())),
+        ("user_masks", pa.string()),
+        ("lost_patches", pa.list_(pa.list_(pa.float64()))),
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

@@ -19,6 +19,10 @@ from .errors import FeatureStoreError, NotFoundError, nearest_names
 MAX_TABLE_BYTES = 256 << 20
 _MAX_ROWS_ABOVE_HEADER = 100
 _FORMULA_START = r"[=+\-@\t\r]"
+_MISSING = re.compile(
+    r"|na|n/a|#n/a|nan|null|<na>|-+|\.|\?|unknown|not (reported|available|applicable)|\[.*\]", re.I
+)
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I)
 
 Row = tuple[int, list[str]]
 """A row's number in the file, and its cells."""
@@ -27,6 +31,16 @@ Row = tuple[int, list[str]]
 def plain_name(name: str) -> str:
     """`Case ID`, `case_id` and `CASE-ID` are one name."""
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def is_missing(text: str) -> bool:
+    return _MISSING.fullmatch(text) is not None
+
+
+def as_number(text: str) -> float | None:
+    """A plain number, with either decimal mark."""
+    text = normalize("NFKC", text).replace(",", ".")
+    return float(text) if _NUMBER.fullmatch(text) else None
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,21 @@ from cachetools import LRUCache
 from numpy.typing import ArrayLike, NDArray
 
 from . import catalog, tables
-from .bags import Bag, Children, Lookup
+from .bags import Bag, Children, Lookup, PatchFilter
 from .errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
 from .grid import Keys, as_keys, child_keys, format_levels, z_order
 from .layout import LevelIndex, Placement, index_levels, place_slides
 from .locations import Location, brief, store_root
 from .pages import FeatureReader
-from .schema import SLIDES_SCHEMA, SlideRecord, new_revision, patch_batch
+from .schema import MEASURE_COLUMNS, SLIDES_SCHEMA, SlideRecord, new_revision, patch_batch, patch_schema
+from .threads import batched
 
 INDEX_CACHE_BYTES = 768 << 20
 PIN_PREFIX = "run-on-"
+_PICTURES_PER_READ = 128
 
 Region = tuple[float, float, float, float]
+_BagFields = tuple[Any, Any, Any, Any, Any, Any]
 
 _OPEN_STORES: "WeakValueDictionary[str, Store]" = WeakValueDictionary()
 
@@ -46,7 +49,9 @@ class Store:
         feature_set: str | None = None,
         version: int | None = None,
         catalog_version: int | None = None,
+        patch_filter: PatchFilter | None = None,
     ) -> None:
+        self.patch_filter = patch_filter or PatchFilter()
         self.location = store_root(location)
         self.name = tables.choose_set(self.location, feature_set)
         self.table = tables.open_table(self.location, self.name, version)
@@ -55,6 +60,7 @@ class Store:
             self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE, catalog_version)
         except NotFoundError:  # Records name their revision, so a later `slides` serves as well.
             self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE)
+        self._columns: list[str] = self.table.schema.names
         self._features = FeatureReader(self.table, self.recipe, isinstance(self.location, Path))
         self._indexes: LRUCache[str, dict[float, LevelIndex]] = LRUCache(
             INDEX_CACHE_BYTES, lambda levels: sum(level.size_bytes for level in levels.values())
@@ -68,10 +74,22 @@ class Store:
         return self.table.version
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._identity, self.location, self.name, self.version, self.catalog.version)
+        versions = self.version, self.catalog.version
+        return _unpickle, (self._identity, self.location, self.name, *versions, self.patch_filter)
 
     def __repr__(self) -> str:
         return f"open_store({str(self.location)!r}, {self.name!r}, version={self.version})"
+
+    def filtered(self, min_tissue: float = 0, max_ink: float = 1, min_sharpness: float = 0) -> "Store":
+        """This snapshot, in which the patches that fail a bound are absent like background."""
+        patch_filter = PatchFilter(min_tissue, max_ink, min_sharpness)
+        if patch_filter == self.patch_filter:
+            return self
+        if patch_filter != PatchFilter() and not (self.recipe.tissue_rule and "ink" in self._columns):
+            raise NotFoundError(
+                f"The set {self.name!r} has no ink and sharpness to filter on. Ingest the slides."
+            )
+        return Store(self.location, self.name, self.version, self.catalog.version, patch_filter)
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
@@ -95,6 +113,11 @@ class Store:
             )
         return dict(sorted(records.items()))
 
+    @cached_property
+    def patients(self) -> dict[str, str]:
+        """The patient of each slide that a slide table gave one."""
+        return {slide: record.patient for slide, record in self.records.items() if record.patient}
+
     def slides(self) -> pa.Table:
         """One row a slide: `slide`, `status` (done, empty or failed), `reason`, levels, scale and more."""
         return pa.Table.from_pylist(list(map(vars, self.records.values())), SLIDES_SCHEMA).select(
@@ -103,16 +126,22 @@ class Store:
 
     def record(self, slide: str) -> SlideRecord:
         """A slide's row of `slides`, with its JPEG `thumbnail` and PNG `mask`."""
-        if slide not in self.records:
-            raise self._no_such_slide(slide)
-        images: dict[str, Any] = self._from_catalog(catalog.read_images, self.records[slide].revision)
-        return replace(self.records[slide], **images)
+        return next(self.pictured_records([slide]))
+
+    def pictured_records(self, slides: Iterable[str]) -> Iterator[SlideRecord]:
+        """`record` for many slides, read in batches."""
+        for batch in batched(slides, _PICTURES_PER_READ):
+            if unknown := [slide for slide in batch if slide not in self.records]:
+                raise self._no_such_slide(unknown[0])
+            records = [self.records[slide] for slide in batch]
+            images = self._from_catalog(catalog.read_images, [record.revision for record in records])
+            yield from (replace(record, **images.get(record.revision, {})) for record in records)
 
     def magnifications(self, slide: str) -> list[float]:
         return list(self._index(slide))
 
     def footprint_px(self, slide: str, magnification: float) -> float:
-        """The side of one patch in level-0 pixels."""
+        """The width of one patch in level-0 pixels. Its height is that times the record's `aspect`."""
         self._level(slide, magnification)
         base_px, base = self.records[slide].base_footprint_px, self.recipe.base_magnification
         if base_px is None:
@@ -129,12 +158,16 @@ class Store:
         magnification: float | None = None,
         uv: ArrayLike | None = None,
         region: Region | None = None,
+        view: int = 0,
     ) -> Bag:
         """A whole level in Z-order, the keys `uv` in the order asked, or the patches that overlap `region`.
 
         A region is (x, y, width, height) in level-0 pixels. The level is optional if the slide has one.
+        Views from 1 up are augmented.
         """
         if magnification is None:
+            if not self.magnifications(slide):
+                raise NotFoundError(f"No patch of {slide} passes the filter.")
             magnification, *others = self.magnifications(slide)
             if others:
                 raise UsageError(
@@ -143,11 +176,10 @@ class Store:
         if uv is not None:
             if region is not None:
                 raise UsageError("Give uv or region, not both.")
-            found = self.lookup([(slide, uv)], magnification)
-            return Bag(found.features, found.uv, found.xy, found.tissue)
+            return Bag(*_bag_fields(self.lookup([(slide, uv)], magnification, view=view)))
         level = self._level(slide, magnification)
         chosen = slice(None) if region is None else self._overlapping(slide, magnification, region)
-        return Bag(*self._gather([(slide, level, chosen)]))
+        return Bag(*self._gather([(slide, level, chosen)], view))
 
     def read_table(
         self, slide: str, magnifications: Iterable[float] | None = None, region: Region | None = None
@@ -157,23 +189,30 @@ class Store:
         for level in sorted(set(magnifications or self.magnifications(slide))):
             bag = self.read(slide, level, region=region)
             levels = np.full(len(bag), level, float)
-            batches.append(patch_batch(self.recipe, levels, bag.uv, bag.xy, bag.tissue, bag.features))
-        rows = pa.Table.from_batches(batches).replace_schema_metadata(self.table.schema.metadata)
+            measures = np.column_stack([bag.tissue, bag.ink, bag.sharpness])
+            batches.append(patch_batch(self.recipe.plain, levels, bag.uv, bag.xy, bag.features, measures))
+        rows = pa.Table.from_batches(batches, patch_schema(self.recipe.plain)).replace_schema_metadata(
+            self.table.schema.metadata
+        )
         return rows.add_column(0, "slide", pa.repeat(slide, len(rows)))
 
     def children(self, slide: str, magnification: float, uv: ArrayLike) -> Children:
         """The patches at twice the magnification that lie under `uv`, parent by parent."""
         self._level(slide, magnification)
         found = self.lookup([(slide, child_keys(as_keys(uv)))], 2 * magnification, missing="skip")
-        return Children(found.features, found.uv, found.xy, found.tissue, found.asked // 4)
+        return Children(*_bag_fields(found), found.asked // 4)
 
     def lookup(
         self,
         requests: Sequence[tuple[str, ArrayLike]],
         magnification: float,
         missing: Literal["error", "skip"] = "error",
+        view: int | Sequence[int] = 0,
     ) -> Lookup:
-        """The listed keys of many slides at once, in the order asked. Each request is (slide, uv)."""
+        """The keys of many slides at once, in the order asked.
+
+        A request is (slide, uv), and can have its view.
+        """
         if not requests or missing not in ("error", "skip"):
             raise UsageError("A look-up takes at least one (slide, uv), and missing='error' or 'skip'.")
         keys = [as_keys(uv) for _, uv in requests]
@@ -191,7 +230,7 @@ class Store:
             parts.append((slide, level, places[found]))
             start += len(uv)
         request = np.repeat(np.arange(len(keys)), [len(uv) for uv in keys])
-        return Lookup(*self._gather(parts), request[present], np.flatnonzero(present))
+        return Lookup(*self._gather(parts, view), request[present], np.flatnonzero(present))
 
     def scan(
         self,
@@ -212,9 +251,14 @@ class Store:
             if magnification not in levels:
                 raise _no_such_level("The selection", magnification, sorted(levels))
 
+        measures = () if self.patch_filter == PatchFilter() else MEASURE_COLUMNS
+
         def batches() -> Iterator[pa.RecordBatch]:
             for extent in extents:
-                for batch in extent.read(list({*names, "magnification"})).to_batches():
+                for batch in extent.read(list({*names, "magnification", *measures})).to_batches():
+                    if measures:
+                        values = (batch[name].to_numpy(zero_copy_only=False) for name in measures)
+                        batch = batch.filter(self.patch_filter.keeps(*values))
                     if magnification is not None:
                         batch = batch.filter(pc.equal(batch["magnification"], float(magnification)))
                     if len(batch):
@@ -230,30 +274,37 @@ class Store:
             self.table.tags.create(tag, self.version)
         return tag in self.table.tags.list()
 
-    def _from_catalog(self, read: Callable[[Any, str], Any], key: str) -> Any:
+    def _from_catalog(self, read: Callable[[Any, Any], Any], key: object) -> Any:
         with suppress(OSError, pa.ArrowInvalid):
             return read(self.catalog, key)
         with self._reading():  # `fs gc` may have merged its files.
             return read(tables.open_table(self.location, tables.SLIDES_TABLE), key)
 
-    def _gather(
-        self, parts: list[tuple[str, LevelIndex, Any]]
-    ) -> tuple[NDArray[Any], Keys, NDArray[np.int64], NDArray[np.float32]]:
+    def _gather(self, parts: list[tuple[str, LevelIndex, Any]], view: int | Sequence[int]) -> _BagFields:
+        views = [int(view)] * len(parts) if isinstance(view, int | np.integer) else list(view)
+        if len(views) != len(parts) or not all(0 <= each <= self.recipe.views for each in views):
+            raise NotFoundError(
+                f"The set {self.name!r} has views 0 to {self.recipe.views}, not {view}. `fs ingest "
+                "--views` makes more."
+            )
         with self._reading():
-            features = self._features.read([(self.placements[s], level.rows[at]) for s, level, at in parts])
+            features = self._features.read(
+                [
+                    (self.placements[s], level.rows[at], v)
+                    for (s, level, at), v in zip(parts, views, strict=True)
+                ]
+            )
         uvxy = np.concatenate([level.uvxy[at] for _, level, at in parts], dtype=np.int64)
-        return (
-            features,
-            uvxy[:, :2],
-            uvxy[:, 2:],
-            np.concatenate([level.tissue[at] for _, level, at in parts]),
-        )
+        tissue, ink, sharpness = np.concatenate([level.measures[at] for _, level, at in parts]).T
+        return features, uvxy[:, :2], uvxy[:, 2:], tissue, ink, sharpness
 
     def _overlapping(self, slide: str, magnification: float, region: Region) -> NDArray[np.bool_]:
         if len(region) != 4 or not min(region[2:]) > 0:
             raise UsageError("A region is x, y, width and height in level-0 pixels, and has an area.")
         corners = self._level(slide, magnification).uvxy[:, 2:]
-        ends = corners + round(self.footprint_px(slide, magnification))
+        ends = corners + np.rint(
+            self.footprint_px(slide, magnification) * np.array([1, self.records[slide].aspect])
+        )
         return np.asarray(((ends > region[:2]) & (corners < np.add(region[:2], region[2:]))).all(axis=1))
 
     def _placement(self, slide: str) -> Placement:
@@ -266,7 +317,7 @@ class Store:
             levels = self._indexes.get(slide)
         if levels is None:
             with self._reading():
-                levels = index_levels(self._placement(slide))
+                levels = index_levels(self._placement(slide), self._columns, self.patch_filter)
             with self._index_lock:
                 self._indexes[slide] = levels
         return levels
@@ -300,6 +351,10 @@ def _unpickle(identity: str, *arguments: Any) -> Store:
         store = _OPEN_STORES[identity] = Store(*arguments)
         store._identity = identity
     return store
+
+
+def _bag_fields(bag: Bag) -> _BagFields:
+    return bag.features, bag.uv, bag.xy, bag.tissue, bag.ink, bag.sharpness
 
 
 def _no_such_level(owner: str, magnification: float, levels: Iterable[float]) -> NotFoundError:

@@ -17,7 +17,7 @@ from .checksums import RowsChecksum, record_checksum
 from .errors import FeatureStoreError
 from .grid import octaves, z_order
 from .layout import slide_runs
-from .locations import Location, Root, brief, list_folder, store_root
+from .locations import Location, Root, brief, file_checksum, list_folder, store_root
 from .progress import progress_bar
 from .schema import feature_matrix
 
@@ -73,6 +73,9 @@ class SlideRows:
             return "it does not have the rows that were written"
         if record and record["checksum"] != self.checksum.hexdigest():
             return "its checksum is wrong"
+        for level, u, v in (record or {}).get("lost_patches") or ():
+            if level in codes:
+                codes[level] = np.append(codes[level], z_order(np.array([[u, v]])))
         for coarse, fine in pairwise(codes if is_nested else ()):
             if coarse <= 0 or not np.array_equal(
                 np.unique(codes[fine] >> 2 * octaves(coarse, fine)), np.sort(codes[coarse])
@@ -92,9 +95,9 @@ def verify(location: Location, feature_set: str | None = None, verbose: bool = T
     chosen = [tables.choose_set(root, feature_set)] if feature_set else tables.list_sets(root)
     # The sets are opened first, so that the records of an ingest under way are there for their rows.
     sets = {name: tables.open_table(root, name) for name in chosen}
-    records = _read_records(tables.open_table(root, tables.SLIDES_TABLE), result)
+    records = _read_records(root, result)
     for name, table in sets.items():
-        _check_set(name, table, records, result, verbose)
+        _check_set(root, name, table, records, result, verbose)
     return result
 
 
@@ -120,11 +123,12 @@ def _unreadable_manifests(root: Root, name: str) -> Iterator[Damage]:
             yield Damage(name, f"version {version} is unreadable ({error})", file=path)
 
 
-def _read_records(catalog: lance.LanceDataset, result: Verification) -> dict[str, dict[str, Any]]:
+def _read_records(root: Root, result: Verification) -> dict[str, dict[str, Any]]:
     records = {}
-    for fragment in catalog.get_fragments():
+    for fragment in tables.open_table(root, tables.SLIDES_TABLE).get_fragments():
         try:
             with reading_damaged():
+                _check_bytes(root, tables.SLIDES_TABLE, fragment)
                 for batch in fragment.to_batches(batch_size=64):
                     batch.validate(full=True)
                     for row in batch.to_pylist():
@@ -146,6 +150,7 @@ def _read_records(catalog: lance.LanceDataset, result: Verification) -> dict[str
 
 
 def _check_set(
+    root: Root,
     name: str,
     table: lance.LanceDataset,
     records: dict[str, dict[str, Any]],
@@ -167,6 +172,7 @@ def _check_set(
         stated, touched = fragment.metadata.metadata, set()
         try:
             with reading_damaged():
+                _check_bytes(root, name, fragment)
                 for batch in fragment.to_batches(batch_size=4096, batch_readahead=2):
                     batch.validate(full=True)
                     for slide, start, count in slide_runs(batch["slide"]):
@@ -189,6 +195,13 @@ def _check_set(
     for slide in list(pending):
         judge(slide)
     result.slides += len(judged)
+
+
+def _check_bytes(root: Root, table: str, fragment: LanceFragment) -> None:
+    """Files that Lance wrote itself, in compacting, have no such checksum."""
+    stated = fragment.metadata.metadata.get("file_checksum")
+    if stated and stated != file_checksum(root, _file(table, fragment)):
+        raise FeatureStoreError("its checksum is wrong")
 
 
 def _unreadable(table: str, fragment: LanceFragment, error: Exception) -> Damage:

@@ -16,7 +16,7 @@ from . import catalog, tables
 from .checksums import RowsChecksum
 from .errors import FeatureStoreError, StoreWriteError
 from .files import sync
-from .locations import Root, brief, files_of, require_atomic_commits, storage_options
+from .locations import Root, brief, file_checksum, files_of, require_atomic_commits, storage_options
 from .recipe import Recipe
 from .schema import SLIDES_SCHEMA, SlideRecord, records_table, set_schema
 from .store import Store
@@ -61,10 +61,11 @@ def write_fragment(
     store: Store, slide: str, revision: str, batches: Iterable[pa.RecordBatch]
 ) -> FragmentMetadata:
     """Write a slide's patches, by level and in Z-order, as a file that readers see once it is committed."""
-    schema, checksum = set_schema(store.recipe), RowsChecksum()
+    own, checksum = set_schema(store.recipe), RowsChecksum()
+    schema = pa.schema([column for column in own if column.name in store.table.schema.names], own.metadata)
 
     def rows() -> Iterator[pa.RecordBatch]:
-        for batch in batches:
+        for batch in (batch.select(schema.names[1:-1]) for batch in batches):
             checksum.update(batch)
             yield pa.record_batch(
                 [pa.repeat(slide, len(batch)), *batch.columns, pa.repeat(revision, len(batch))], schema=schema
@@ -72,7 +73,7 @@ def write_fragment(
 
     with writing_to(store.location):
         fragment = _write_file(store.location, store.name, pa.RecordBatchReader.from_batches(schema, rows()))
-    fragment.metadata = {"slide": slide, "revision": revision, "checksum": checksum.hexdigest()}
+    fragment.metadata |= {"slide": slide, "revision": revision, "checksum": checksum.hexdigest()}
     return fragment
 
 
@@ -90,13 +91,16 @@ def writing_to(root: Root) -> Iterator[None]:
 
 
 def append_records(root: Root, records: list[SlideRecord]) -> None:
+    table = tables.open_table(root, tables.SLIDES_TABLE)
+    if lacking := [column for column in SLIDES_SCHEMA if column.name not in table.schema.names]:
+        table.add_columns(lacking)
     if records:
         fragment = _write_file(root, tables.SLIDES_TABLE, records_table(records))
         _commit(
             root,
             tables.SLIDES_TABLE,
             lance.LanceOperation.Append([fragment]),
-            tables.open_table(root, tables.SLIDES_TABLE),
+            table,
         )
 
 
@@ -186,6 +190,7 @@ def _write_file(root: Root, name: str, rows: pa.Table | pa.RecordBatchReader) ->
     if isinstance(root, Path):
         # Lance never syncs, and a commit must not name data that a power cut can take back.
         sync(Path(uri, "data", fragment.files[0].path))
+    fragment.metadata = {"file_checksum": file_checksum(root, f"{name}.lance/data/{fragment.files[0].path}")}
     return fragment
 
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,11 @@ from hypothesis import HealthCheck, settings
 
 import featurestore.ingest
 from featurestore.ingest import draw_tissue, write_slide
+
+# Exported encoders are shared within a run of the tests, and never with an earlier one.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory(prefix="fs-test-cache-")
+    os.environ["FS_CACHE"] = _CACHE.name
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 
 from featurestore import open_store
 from featurestore.grid import z_sorted
@@ -53,6 +54,15 @@ class Payload:
 
     def __reduce__(self):
         return Path.touch, (self.path,)
+
+
+def damage_tiles(path, indices, page=0):
+    offsets = tifffile.TiffFile(path).pages[page].dataoffsets
+    with Path(path).open("r+b") as file:
+        for index in indices:
+            file.seek(offsets[index])
+            file.write(bytes(40))
+    return path
 
 
 def contents(folder):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from featurestore import UsageError, child_keys, slide_id
 from featurestore.grid import SlideGrid, as_keys, base_magnification, pixel_scale, z_order
-from featurestore.ingest.tissue import TissueMask
+from featurestore.ingest.masks import TissueMask
 
 indices = st.integers(0, 2**30 - 1)
 
@@ -58,7 +58,7 @@ def test_levels_nest_around_the_tissue(seed, rows, columns):
     pixels = rng.random((rows * 16, columns * 16)) < np.kron(
         rng.random((rows, columns)) ** 8, np.ones((16, 16))
     )
-    mask = TissueMask(pixels, 20)
+    mask = TissueMask(pixels * np.uint8(255), 20)
     shares = pixels.reshape(rows, 16, columns, 16).mean((1, 3))
     keys = {level: set(map(tuple, mask.keys(level).tolist())) for level in (0.625, 1.25, 2.5, 5, 10, 20, 40)}
     assert keys[20] == {(u, v) for v, u in np.argwhere(shares >= 0.1).tolist()}

@@ -14,7 +14,6 @@ import numpy as np
 import openslide
 import PIL.Image
 import pytest
-import tifffile
 import timm
 import torch
 from torchvision.transforms import v2
@@ -29,7 +28,7 @@ from featurestore.ingest.scheduler import Scheduler
 from featurestore.ingest.worker import Setup, Worker
 from featurestore.publishing import Publisher
 from featurestore.writing import create_set
-from helpers import contents, cosines
+from helpers import contents, cosines, damage_tiles
 
 
 def test_a_real_slide_matches_plain_openslide_and_timm(ingest, data, tmp_path):
@@ -119,15 +118,17 @@ def test_bad_slides_fail_alone_and_glass_is_empty(ingest, slides, tmp_path):
     (tmp_path / "good.svs").write_bytes(whole)
     (tmp_path / "half.svs").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "text.svs").write_text("not a slide")
-    offset = tifffile.TiffFile(slides / "a.svs").pages[0].dataoffsets[19]
-    (tmp_path / "tile.svs").write_bytes(whole[:offset] + bytes(40) + whole[offset + 40 :])
+    damage_tiles(shutil.copy(slides / "a.svs", tmp_path / "tile.svs"), range(8, 32))
     write_slide(tmp_path / "coarse.svs", draw_tissue(600, 600, 0), mpp=2)
     write_slide(tmp_path / "white.svs", np.full((900, 900, 3), 255, np.uint8))
     write_slide(tmp_path / "noise.svs", np.random.default_rng(0).integers(228, 250, (900, 900, 3), np.uint8))
     result = ingest(tmp_path, tmp_path / "store", magnifications=[20])
     assert (result.done, sorted(result.empty)) == (["good"], ["noise", "white"])
     assert result.failed.keys() == {"half", "text", "tile", "coarse"}
-    assert "damaged" in result.failed["tile"] and "too coarse" in result.failed["coarse"]
+    assert (
+        "Damaged tiles touch more than 10%" in result.failed["tile"]
+        and "too coarse" in result.failed["coarse"]
+    )
     store = open_store(tmp_path / "store")
     assert set(store.table.to_table()["slide"].to_pylist()) == {"good"}
     with pytest.raises(FeatureStoreError, match="It is empty"):
@@ -199,7 +200,7 @@ def test_a_dry_run_counts_the_patches_and_writes_nothing(fs, ingested, slides, t
 
 def test_workers_follow_a_nodes_gpus_or_cores():
     def workers(device, node, asked=None, jobs=99):
-        setup = SimpleNamespace(engine=SimpleNamespace(device=device))
+        setup = SimpleNamespace(device=device)
         return Scheduler(None, [None] * jobs, setup, asked, 1, print)._workers_for(Node("", "", *node))
 
     assert [workers("cuda", (64, 4)), workers("cuda", (64, 0)), workers("cuda", (64, 4), asked=8)] == [
@@ -219,7 +220,7 @@ def test_slow_storage_is_read_in_large_requests_and_named_as_the_limit(
     slides, tiny_encoder, tmp_path, monkeypatch
 ):
     plan, requests = plan_ingest(slides / "a.svs", tmp_path, encoder=tiny_encoder, magnifications=[5]), []
-    store, worker = create_set(tmp_path, plan.name, plan.recipe), Worker()
+    store, worker = create_set(tmp_path, "tiny", plan.sets["tiny"].recipe), Worker()
 
     class SlowFile(io.FileIO):
         def readinto(self, buffer):
@@ -228,8 +229,10 @@ def test_slow_storage_is_read_in_large_requests_and_named_as_the_limit(
             return super().readinto(buffer)
 
     with Publisher(store, IngestResult("", "")) as publisher:
-        engine = plan_engine(plan.encoder, 256, "cpu", tmp_path)
-        worker.start(Setup(engine, pickle.dumps(store), publisher.lease_path, [], False), 1)
+        engine = plan_engine(plan.sets["tiny"].encoder, 256, "cpu", tmp_path)
+        worker.start(
+            Setup({"tiny": engine}, pickle.dumps({"tiny": store}), publisher.lease_path, [], False), 1
+        )
         monkeypatch.setattr(Path, "open", lambda path, *_, **__: SlowFile(path))
         seconds = worker.run(plan.jobs[0])[1].seconds
     assert requests == [8 << 20] * 2 and max(seconds, key=seconds.get) == "storage"

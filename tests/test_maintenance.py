@@ -123,13 +123,13 @@ def test_damaged_records_leave_the_features_readable(ingest, ingested, slides, s
     assert open_store(store).record("b").thumbnail == thumbnail
 
 
-def test_any_flipped_byte_is_found_or_harmless(ingested, store):
+def test_any_flipped_byte_is_found(store):
     path = data_file(store, "a")
-    whole, clean = path.read_bytes(), contents(ingested)
+    whole = path.read_bytes()
     for at in [*RNG.integers(len(whole), size=20), *RNG.integers(len(whole) - 2500, len(whole), 60)]:
         flip(path, at)
         found = verify(store, verbose=False).damage
-        assert [damage.slide for damage in found] == ["a"] or (not found and contents(store) == clean)
+        assert [damage.slide for damage in found] == ["a"]
         path.write_bytes(whole)
 
 
@@ -226,11 +226,14 @@ class StoreAgainstDictionary(RuleBasedStateMachine):
     def ingest_add_a_level_or_replace(self, slide, picture, level):
         path = shutil.copy(self.pictures / f"{picture}.svs", self.folder / f"{slide}.svs")
         plan = plan_ingest(path, self.root, encoder=self.encoder, magnifications=[level], verbose=False)
-        store, worker = create_set(self.root, plan.name, plan.recipe), Worker()
+        store, worker = create_set(self.root, "tiny", plan.sets["tiny"].recipe), Worker()
         with Publisher(store, IngestResult("", "")) as publisher:
-            worker.start(Setup(self.engine, pickle.dumps(store), publisher.lease_path, [], False), 1)
+            worker.start(
+                Setup({"tiny": self.engine}, pickle.dumps({"tiny": store}), publisher.lease_path, [], False),
+                1,
+            )
             for job in plan.jobs:
-                publisher.add(worker.run(job)[0].update, 0)
+                publisher.add(*worker.run(job)[0].updates[0])
         self.expected[slide] = picture, self.expected.get(slide, ("", set()))[1] | {level}
 
     @rule(slide=names)

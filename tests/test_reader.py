@@ -9,10 +9,10 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featurestore.errors import SlideError
 from featurestore.grid import SlideGrid, pixel_scale, z_sorted
 from featurestore.ingest import ScaleOption, draw_tissue, write_slide
 from featurestore.ingest.patches import read_patches
+from featurestore.ingest.scale import Scale
 from featurestore.ingest.slide import Slide
 from featurestore.ingest.tiles import TiledLevel
 from featurestore.threads import Threads
@@ -47,7 +47,7 @@ def oracle(handle, footprint_px, magnification, u, v, level=0):
 
 
 def mean_error(path, footprint_px, magnification, level=0, fast=True):
-    with Slide(path, fast) as slide, openslide.OpenSlide(path) as handle:
+    with Slide(path, fast=fast) as slide, openslide.OpenSlide(path) as handle:
         assert isinstance(slide.levels[level], TiledLevel) == fast
         patches = patches_of(slide, footprint_px, [magnification])
         errors = [
@@ -112,7 +112,7 @@ def test_a_file_that_the_fast_reader_would_misread_goes_to_openslide(tmp_path, s
     with tifffile.TiffFile(path, mode="r+") as tiff:
         tiff.pages[0].tags["PhotometricInterpretation"].overwrite(2)
     with Slide(path) as slide:
-        assert slide.reader.startswith("openslide")
+        assert slide.scan.reader.startswith("openslide")
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -121,7 +121,7 @@ def test_absent_tiles_and_the_outside_are_white(tmp_path, scene, fast):
     with tifffile.TiffFile(path, mode="r+") as tiff:
         counts = tiff.pages[0].tags["TileByteCounts"]
         counts.overwrite([0 if index == 1 else count for index, count in enumerate(counts.value)])
-    with Slide(path, fast) as slide:
+    with Slide(path, fast=fast) as slide:
         assert slide.read_cell(256, 256, 1, 0).min() == slide.read_cell(256, 256, 50, 0).min() == 255
         edge = slide.read_cell(256, 256, 8, 0)
     assert edge[:, :3].max() < 140 and edge[:, 3:].min() == 255
@@ -167,12 +167,4 @@ def test_pixels_depend_on_the_key_alone(fully_read, draws):
 )
 def test_where_the_scale_comes_from(tmp_path, scene, mpp, power, option, expected):
     with Slide(write_slide(tmp_path / "s.svs", scene[:64, :64], mpp, power)) as slide:
-        assert slide.scale(option) == expected
-
-
-def test_pixels_that_are_not_square_are_refused(tmp_path, scene):
-    tifffile.imwrite(
-        tmp_path / "s.tif", scene[:64, :64], tile=(32, 32), resolution=(4e4, 2e4), resolutionunit=3
-    )
-    with Slide(tmp_path / "s.tif") as slide, pytest.raises(SlideError, match="not square"):
-        slide.scale(ScaleOption())
+        assert option.choose(slide.scan) == Scale(*expected)

@@ -1,10 +1,11 @@
-"""Commands that change a store."""
+"""Commands that embed slides."""
 
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -18,30 +19,60 @@ from .options import (
     JsonOption,
     MppOption,
     StoreOption,
-    WeightsOption,
     parse_numbers,
 )
-from .output import counted, format_bytes, print_json
+from .output import counted, format_bytes, print_json, print_rows
 
 if TYPE_CHECKING:
     from featurestore.ingest import Estimate
 
 
 def ingest(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Slide files, or folders to search.")],
+    paths: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="PATH...", help="Slide files, or folders to search. Default: the slide table's files."
+        ),
+    ] = None,
     store: StoreOption = DEFAULT_STORE,
     encoder: Annotated[
-        str, Option(metavar="NAME", help="resnet50, uni, a timm name, hf-hub:OWNER/NAME, or a model folder.")
-    ] = "resnet50",
-    weights: WeightsOption = None,
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="See `fs encoders`. Repeat it to fill several sets from one read. Default: resnet50.",
+        ),
+    ] = None,
+    weights: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="The encoder's weights, instead of a download. One for each."),
+    ] = None,
     magnifications: Annotated[
         str, Option(metavar="M,M...", help="Levels, powers of two apart.")
     ] = "0.625,1.25,2.5,5,10,20",
     name: Annotated[
-        str | None, Option("--name", "--set", metavar="SET", help="The set's name. Default: the encoder's.")
+        list[str] | None,
+        Option("--name", "--set", metavar="SET", help="The set's name. Default: the encoder's."),
     ] = None,
     mpp: MppOption = None,
     force_mpp: ForceMppOption = False,
+    slide_table: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A table of file, and any of slide, patient, mpp, mask and region."),
+    ] = None,
+    masks: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="GeoJSON, ASAP XML or images, named as the slides, to replace the tissue found.",
+        ),
+    ] = None,
+    regions: Annotated[
+        Path | None, Option(metavar="DIR", help="The same, to limit the tissue found.")
+    ] = None,
+    views: Annotated[int, Option(help="Also store this many augmented views of each patch.")] = 0,
+    icc: Annotated[
+        bool, Option("--icc", help="Convert colours to sRGB by each slide's ICC profile.")
+    ] = False,
     patch_size: Annotated[int, Option(help="Pixels a side.")] = 256,
     dtype: Annotated[str, Option(metavar="float16|float32", help="How features are stored.")] = "float16",
     device: DeviceOption = "auto",
@@ -60,34 +91,54 @@ def ingest(
     as_json: JsonOption = False,
 ) -> None:
     """Tile and embed slides into the store. Run it again to resume."""
-    from featurestore.ingest import plan_ingest
+    from featurestore import ingest as ingesting
 
     share = re.fullmatch(r"(\d+)/(\d+)", shard or "")
     if shard is not None and not share:
         raise featurestore.UsageError(f"--shard takes I/N, as in 3/8, not {shard!r}.")
-    plan = plan_ingest(
-        paths,
-        store,
-        encoder=encoder,
-        weights=weights,
-        magnifications=parse_numbers(magnifications, "--magnifications", "5,10,20"),
-        name=name,
-        mpp=mpp,
-        force_mpp=force_mpp,
-        patch_size_px=patch_size,
-        dtype=dtype,
-        manifest=manifest,
-        shard=(int(share[1]), int(share[2])) if share else None,
-    )
+    options: dict[str, Any] = {
+        "encoder": encoder or ["resnet50"],
+        "weights": weights,
+        "magnifications": parse_numbers(magnifications, "--magnifications", "5,10,20"),
+        "name": name,
+        "mpp": mpp,
+        "force_mpp": force_mpp,
+        "slide_table": slide_table,
+        "masks": masks,
+        "regions": regions,
+        "views": views,
+        "icc": icc,
+        "patch_size_px": patch_size,
+        "dtype": dtype,
+        "manifest": manifest,
+        "shard": (int(share[1]), int(share[2])) if share else None,
+    }
     if dry_run:
-        print_json(asdict(plan.estimate())) if as_json else _print_estimate(plan.estimate())
+        estimate = ingesting.estimate(ingesting.plan_ingest(paths or [], store, **options))
+        print_json(asdict(estimate)) if as_json else _print_estimate(estimate)
         return
     try:
-        result = plan.run(device=device, workers=workers, address=address, timeout_s=timeout)
+        results = ingesting.ingest(
+            paths or [], store, device=device, workers=workers, address=address, timeout_s=timeout, **options
+        )
     except KeyboardInterrupt:
         print("Stopped. Finished slides are stored, and the same command resumes.", file=sys.stderr)
         raise
-    report_result(result, "Embedded", as_json)
+    assert isinstance(results, list)
+    report_results(results, "Embedded", as_json)
+
+
+def encoders(as_json: JsonOption = False) -> None:
+    """List the preset encoders."""
+    from featurestore.ingest import PRESETS
+
+    rows = [
+        [name, spec.width, spec.scale, spec.licence, spec.gated, spec.hub_id or "a file, with --weights"]
+        for name, spec in PRESETS.items()
+    ]
+    print_rows(rows, ["encoder", "width", "scale", "licence", "gated", "weights"], as_json)
+    if not as_json:
+        print("\n--encoder also takes a timm name, hf-hub:OWNER/NAME, a model's folder, or FILE.py:FUNCTION.")
 
 
 def _print_estimate(estimate: "Estimate") -> None:
@@ -98,9 +149,13 @@ def _print_estimate(estimate: "Estimate") -> None:
         print(f"would fail  {slide}: {reason}")
 
 
-def report_result(result: "featurestore.IngestResult", verb: str, as_json: bool) -> None:
-    print_json(asdict(result)) if as_json else _print_summary(result, verb)
-    if result.failed:
+def report_results(results: Sequence["featurestore.IngestResult"], verb: str, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(results[0]) if len(results) == 1 else list(map(asdict, results)))
+    for result in () if as_json else results:
+        print(f"{result.feature_set}: " * (len(results) > 1), end="")
+        _print_summary(result, verb)
+    if any(result.failed for result in results):
         raise typer.Exit(1)
 
 
@@ -114,6 +169,8 @@ def _print_summary(result: "featurestore.IngestResult", verb: str) -> None:
         print(f"The limit was {stages[0][0]}. Busy: {', '.join(f'{n} {s:.1f} s' for n, s in stages)}.")
     for slide, levels in sorted(result.absent_magnifications.items()):
         print(f"note    {slide}: scanned too coarsely for {featurestore.format_levels(levels)}.")
+    for slide, count in sorted(result.lost_patches.items()):
+        print(f"note    {slide}: damaged tiles cost {counted(count, 'patch', 'patches')}.")
     for slide in sorted(result.empty):
         print(f"empty   {slide}: no tissue was found.")
     for slide, reason in sorted(result.failed.items()):

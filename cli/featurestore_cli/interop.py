@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import featurestore
 
-from .ingest import report_result
+from .ingest import report_results
 from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption, parse_numbers
 from .output import counted, print_json
 
@@ -47,7 +47,7 @@ def import_(
         patch_size_px=patch_size,
         mpp=mpp,
     )
-    report_result(result, "Imported", as_json)
+    report_results([result], "Imported", as_json)
 
 
 def export(

@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     ingest.ingest,
+    ingest.encoders,
     query.status,
     query.query,
     maintain.remove,

@@ -17,6 +17,16 @@ def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -
     print(format_table(rows, headers))
 
 
+def print_rows(rows: Sequence[Sequence[object]], headers: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        print_json([dict(zip(headers, row, strict=True)) for row in rows])
+    else:
+        print_table(
+            ([("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in row] for row in rows),
+            headers,
+        )
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str, allow_nan=False))
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import featurestore
 from featurestore import UsageError
 
+from .option_groups import filter_options, with_options
 from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption, parse_numbers
 from .output import counted, print_json, print_table
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _PREVIEW_VALUES = 4
+_MEASURES = ("tissue", "ink", "sharpness")
 
 
 def status(
@@ -74,9 +76,11 @@ def _report(store: "featurestore.Store") -> dict[str, Any]:
 
 def _describe(row: dict[str, Any]) -> str:
     patches = counted(sum(row["patches"]), "patch", "patches")
-    return f"{patches}, {row['mpp']:.4g} µm/px ({row['mpp_source']})" if row["mpp"] else patches
+    scale = f", {row['mpp']:.4g} µm/px ({row['mpp_source']})" if row["mpp"] else ""
+    return patches + scale + f", {len(row['lost_patches'])} lost to damaged tiles" * bool(row["lost_patches"])
 
 
+@with_options(patch_filter=filter_options)
 def query(
     slide: Annotated[
         str, Argument(metavar="SLIDE", help="The slide's id: its file name less the extension.")
@@ -94,6 +98,8 @@ def query(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Write all rows to a .parquet or .npz file."),
     ] = None,
+    *,
+    patch_filter: "featurestore.PatchFilter",
     limit: Annotated[int | None, Option(min=0, help="Rows to print. Default: 10, or all as JSON.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -102,7 +108,7 @@ def query(
         raise UsageError(f"--output must end in .parquet or .npz, unlike {output}.")
     levels = parse_numbers(magnifications, "--magnification", "10,20") if magnifications else None
     box = parse_numbers(region, "--region", "0,0,4096,4096", count=4) if region else None
-    opened = featurestore.open_store(store, feature_set)
+    opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
     if slide not in opened.placements:
         slide = featurestore.slide_id(slide)
     rows = opened.read_table(slide, levels, (box[0], box[1], box[2], box[3]) if box else None)
@@ -125,7 +131,7 @@ def _preview(row: dict[str, Any]) -> list[object]:
     return [
         f"{row['magnification']:g}",
         *(row[name] for name in "uvxy"),
-        None if row["tissue"] is None else f"{row['tissue']:.2f}",
+        *(None if row[name] is None else f"{row[name]:.2f}" for name in _MEASURES),
         f"{values} ...",
     ]
 
@@ -143,5 +149,5 @@ def _save(rows: "pa.Table", path: Path) -> None:
         magnification=rows["magnification"],
         uv=np.column_stack([rows["u"], rows["v"]]),
         xy=np.column_stack([rows["x"].fill_null(-1), rows["y"].fill_null(-1)]),
-        tissue=rows["tissue"],
+        **{name: rows[name] for name in _MEASURES},
     )

@@ -12,7 +12,7 @@ import featurestore
 import featurestore_trainers as trainers
 from featurestore import UsageError
 
-from .label_options import Censored, Endpoint, Event, PatientColumn, SlideColumn, Target, Time, Where
+from .option_groups import label_options, with_options
 from .options import DeviceOption, ForceMppOption, JsonOption, MppOption, SetOption, WeightsOption
 from .output import counted, format_table, print_json
 
@@ -29,6 +29,7 @@ RunStoreOption = Annotated[
 _METRIC_NAMES = {"auc": "AUC", "c_index": "c-index"}
 
 
+@with_options(columns=label_options)
 def predict(
     run: RunArgument,
     output: Annotated[
@@ -42,19 +43,13 @@ def predict(
         Path | None,
         Option("--labels", metavar="FILE", help="Score against these, read as in training by default."),
     ] = None,
-    target: Target = None,
-    time: Time = None,
-    event: Event = None,
-    censored: Censored = None,
-    endpoint: Endpoint = None,
-    where: Where = None,
-    patient_column: PatientColumn = None,
-    slide_column: SlideColumn = None,
+    *,
+    columns: "trainers.LabelColumns",
     fold: Annotated[int | None, Option(help="Use this fold's model instead of all.")] = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
     encoder: Annotated[
-        str | None, Option(metavar="DIR", help="The encoder's folder, if it was ingested from one.")
+        str | None, Option(metavar="NAME", help="As at ingest, if it was a folder or a module of your own.")
     ] = None,
     weights: WeightsOption = None,
     mpp: MppOption = None,
@@ -63,9 +58,6 @@ def predict(
     as_json: JsonOption = False,
 ) -> None:
     """Apply a run's folds to a store or to slide files."""
-    columns = trainers.LabelColumns(
-        target, time, event, censored, endpoint, patient_column, slide_column, tuple(where or ())
-    )
     if label_file is None and columns != trainers.LabelColumns():
         raise UsageError("Column options and --where need --labels.")
     if label_file and output.exists() and output.samefile(label_file):

@@ -1,7 +1,7 @@
 """Commands that read labels and train."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,33 +11,25 @@ import featurestore
 import featurestore_trainers as trainers
 from featurestore import UsageError
 
-from .label_options import Censored, Endpoint, Event, PatientColumn, SlideColumn, Target, Time, Where
+from .option_groups import filter_options, label_options, with_options
 from .options import DEFAULT_STORE, DeviceOption, JsonOption, SetOption, StoreOption, parse_numbers
-from .output import print_json, print_table
+from .output import print_json, print_rows
 from .results import describe_metrics, print_standings
 
 
+@with_options(columns=label_options)
 def labels(
     file: Annotated[Path, Argument(metavar="FILE", help="CSV, TSV, zipped CSV, Parquet or xlsx.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="CSV", help="Write one row a patient.")
     ] = None,
-    target: Target = None,
-    time: Time = None,
-    event: Event = None,
-    censored: Censored = None,
-    endpoint: Endpoint = None,
-    where: Where = None,
-    patient_column: PatientColumn = None,
-    slide_column: SlideColumn = None,
+    *,
+    columns: "trainers.LabelColumns",
     as_json: JsonOption = False,
 ) -> None:
     """Show how a clinical table is understood, and who is left out."""
     if output and output.exists() and output.samefile(file):
         raise UsageError(f"--output would overwrite {file}.")
-    columns = trainers.LabelColumns(
-        target, time, event, censored, endpoint, patient_column, slide_column, tuple(where or ())
-    )
     table = trainers.read_labels(file, columns)
     if output:
         table.write(output)
@@ -47,6 +39,7 @@ def labels(
         print(*table.describe(), table.describe_kept(), sep="\n")
 
 
+@with_options(columns=label_options, patch_filter=filter_options)
 def train(
     models: Annotated[
         list[str], Argument(metavar="MODEL...", help="paths, ht-mil, abmil, linear... See `fs models`.")
@@ -57,14 +50,8 @@ def train(
     out: Annotated[
         Path, Option("--out", "-o", metavar="RUN", help="The run's folder; RUN/MODEL for several models.")
     ],
-    target: Target = None,
-    time: Time = None,
-    event: Event = None,
-    censored: Censored = None,
-    endpoint: Endpoint = None,
-    where: Where = None,
-    patient_column: PatientColumn = None,
-    slide_column: SlideColumn = None,
+    *,
+    columns: "trainers.LabelColumns",
     folds: Annotated[int | None, Option(help="Stratified, by patient. Default: 5.")] = None,
     splits: Annotated[Path | None, Option(metavar="DIR", help="Folds from splits_K.csv files.")] = None,
     group_by: Annotated[
@@ -92,6 +79,8 @@ def train(
     standardize: Annotated[
         bool, Option(help="Scale features by the training patients' mean and spread.")
     ] = True,
+    views: Annotated[bool, Option(help="Train on the set's augmented views too, if it has any.")] = True,
+    patch_filter: "featurestore.PatchFilter",
     include_frozen: Annotated[
         bool, Option("--include-frozen", help="Use TCGA's frozen sections too.")
     ] = False,
@@ -106,21 +95,18 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Cross-validate models on stored features. Run it again to resume."""
-    columns = trainers.LabelColumns(
-        target, time, event, censored, endpoint, patient_column, slide_column, tuple(where or ()), group_by
-    )
     if malformed := [text for text in option or () if "=" not in text]:
         raise UsageError(f"--option takes NAME=VALUE, as in top_k=10, not {malformed[0]!r}.")
     common = {"epochs": epochs, "lr": lr, "batch_size": batch_size}
     options = {name: value for name, value in common.items() if value is not None}
-    opened = featurestore.open_store(store, feature_set)
+    opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
     try:
         runs = trainers.train(
             [model.lower() for model in models],
             opened,
             label_file,
             out,
-            columns,
+            replace(columns, group_by=group_by),
             folds=folds,
             splits=splits,
             options=options | dict(text.split("=", 1) for text in option or ()),
@@ -129,6 +115,7 @@ def train(
             else None,
             slide_rule=trainers.SlideRule(include_frozen, include_normal, first_slide),
             standardize=standardize,
+            views=views,
             seed=seed,
             device=device,
         )
@@ -157,7 +144,4 @@ def models(
     else:
         headers = ["option", "classification", "survival", "about"]
         rows = trainers.model_class(name.lower()).describe_options()
-    if as_json:
-        print_json([dict(zip(headers, row, strict=True)) for row in rows])
-    else:
-        print_table(rows, headers)
+    print_rows(rows, headers, as_json)

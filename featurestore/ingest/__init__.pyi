@@ -1,7 +1,10 @@
-from .estimate import Estimate as Estimate
+from .custom import CustomEncoder as CustomEncoder
+from .estimating import Estimate as Estimate
+from .estimating import estimate as estimate
 from .on_demand import open_slide_files as open_slide_files
+from .planning import plan_ingest as plan_ingest
+from .presets import PRESETS as PRESETS
 from .run import ingest as ingest
-from .run import plan_ingest as plan_ingest
-from .slide import ScaleOption as ScaleOption
+from .scale import ScaleOption as ScaleOption
 from .synthetic import draw_tissue as draw_tissue
 from .synthetic import write_slide as write_slide

@@ -1,8 +1,8 @@
 """From a slide's path to Arrow batches of features. This knows neither Ray nor Lance."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,17 +11,24 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import SlideError, UsageError
-from ..grid import SCALE_TOLERANCE, Keys, SlideGrid, base_magnification, pixel_scale
+from ..grid import SCALE_TOLERANCE, Keys, base_magnification
 from ..recipe import Recipe
 from ..schema import patch_batch
 from ..threads import Threads, batched
 from .encoders import ResolvedEncoder
 from .engines import Engine
+from .mapping import MappedSlide, map_slide
+from .masks import MIN_TISSUE
 from .patches import Patch, read_patches
-from .slide import ScaleOption, Slide
-from .tissue import MIN_TISSUE, TISSUE_RULE, TissueMask, make_thumbnail, read_overview
+from .pixels import Image, sharpness
+from .scale import ScaleOption
+from .tissue import TISSUE_RULE
+from .views import MAX_VIEWS, VIEW_RULE, augmented
 
 PATCH_SIZES_PX = range(32, 2049, 16)
+MAX_LOST_SHARE = 0.1
+# One tile can touch four patches, however small the slide.
+_ALWAYS_BEARABLE_LOSSES = 4
 
 
 def make_recipe(
@@ -29,11 +36,15 @@ def make_recipe(
     magnifications: Iterable[float],
     patch_size_px: int = 256,
     dtype: str = "float16",
+    icc: bool = False,
+    views: int = 0,
 ) -> Recipe:
     if dtype not in ("float16", "float32"):
         raise UsageError(f"--dtype is float16 or float32, not {dtype!r}.")
     if patch_size_px not in PATCH_SIZES_PX:
         raise UsageError(f"--patch-size must be a multiple of 16 from 32 to 2048, not {patch_size_px}.")
+    if not 0 <= views <= MAX_VIEWS:
+        raise UsageError(f"--views runs from 0 to {MAX_VIEWS}.")
     spec = encoder.spec
     return Recipe(
         width=spec.width,
@@ -51,89 +62,90 @@ def make_recipe(
         scale_tolerance=SCALE_TOLERANCE,
         tissue_rule=TISSUE_RULE,
         min_tissue=MIN_TISSUE,
+        icc=icc,
+        views=views,
+        view_rule=VIEW_RULE if views else None,
     )
 
 
 @dataclass(frozen=True)
-class MappedSlide:
-    """An open slide whose scale, grid and tissue are known."""
+class Encoding:
+    engine: Engine
+    recipe: Recipe
 
-    slide: Slide
-    mpp: float
-    mpp_source: str
-    grid: SlideGrid
-    mask: TissueMask
-    thumbnail: bytes | None
-
-
-@contextmanager
-def map_slide(
-    path: Path, recipe: Recipe, scale: ScaleOption, threads: Threads, mask_png: bytes | None = None
-) -> Iterator[MappedSlide]:
-    """Open a slide and find its tissue. Given the stored mask, no thumbnail is made either."""
-    size_px, base, tolerance = recipe.patch_size_px, recipe.base_magnification, recipe.scale_tolerance
-    assert size_px and base and tolerance is not None
-    with Slide(path) as slide:
-        mpp, source = slide.scale(scale)
-        footprint_px = size_px * pixel_scale(mpp, base, tolerance)
-        grid = SlideGrid(slide.width_px, slide.height_px, size_px, base, footprint_px)
-        if mask_png is None:
-            overview = read_overview(slide, grid, threads)
-            mask, thumbnail = TissueMask.from_overview(overview, grid), make_thumbnail(overview, grid)
-            del overview
-        else:
-            mask, thumbnail = TissueMask.from_png(mask_png, grid), None
-        yield MappedSlide(slide, mpp, source, grid, mask, thumbnail)
+    def features(self, patches: Sequence[Patch], views: Sequence[Sequence[Image]]) -> np.ndarray:
+        """(views, patches, width), as stored."""
+        with np.errstate(over="ignore"):
+            features = np.stack([self.engine(images) for images in views]).astype(self.recipe.dtype)
+        if not (finite := np.isfinite(features).all(axis=(0, 2))).all():
+            level, u, v, _ = patches[int(finite.argmin())]
+            raise SlideError(
+                f"{self.recipe.encoder}'s output for patch ({u}, {v}) at {level:g}× is not finite in "
+                f"{self.recipe.dtype}. Check the weights, or store larger values with --dtype float32."
+            )
+        return features
 
 
 class Embedder:
-    """Call it from two threads, and one slide is opened and read while the other is encoded."""
+    """One decode feeds every encoding, whose recipes differ only in the encoder.
 
-    def __init__(self, engine: Engine, recipe: Recipe, cores: int) -> None:
-        self.engine = engine
-        self.recipe = recipe
+    Call it from two threads, and one slide is opened and read while the other is encoded.
+    """
+
+    def __init__(self, encodings: Mapping[str, Encoding], cores: int) -> None:
+        self.encodings = encodings
+        self.recipe = next(iter(encodings.values())).recipe
         self.readers = Threads(cores, "read")
-        self.lanes = Threads(engine.lanes, "encode")
+        self.lanes = Threads(max(each.engine.lanes for each in encodings.values()), "encode")
         self._turn = threading.Lock()
 
     def embed_slide(
-        self, path: Path, magnifications: Iterable[float], scale: ScaleOption
-    ) -> Iterator[pa.RecordBatch]:
+        self, path: Path, magnifications: Iterable[float], scale: ScaleOption | None = None
+    ) -> Iterator[dict[str, pa.RecordBatch]]:
         """Every tissue patch of the levels that the scan is fine enough for."""
-        with self.open(path, scale) as mapped:
+        with map_slide(path, self.recipe, scale or ScaleOption(), self.readers) as mapped:
             levels = filter(mapped.grid.has_level, magnifications)
-            yield from self.embed(mapped, {level: mapped.mask.keys(level) for level in levels})
-
-    def open(
-        self, path: Path, scale: ScaleOption, mask_png: bytes | None = None
-    ) -> AbstractContextManager[MappedSlide]:
-        return map_slide(path, self.recipe, scale, self.readers, mask_png)
+            yield from self.embed(mapped, {level: mapped.mask.keys(level) for level in levels}, lost=[])
 
     def embed(
-        self, mapped: MappedSlide, wanted: Mapping[float, Keys]
-    ) -> Generator[pa.RecordBatch, None, None]:
-        """The wanted patches, which must lie on the mask. Levels come interleaved, each in Z-order."""
-        fractions = {level: mapped.mask.fractions(level) for level in wanted}
+        self,
+        mapped: MappedSlide,
+        wanted: Mapping[float, Keys],
+        lost: list[Patch],
+        levels_of: Mapping[str, Collection[float]] | None = None,
+        limits_losses: bool = True,
+    ) -> Generator[dict[str, pa.RecordBatch], None, None]:
+        """Batches by encoding, of the `wanted` patches at its levels: interleaved, each level in Z-order.
 
-        def encode(patches: list[Patch]) -> pa.RecordBatch:
-            with np.errstate(over="ignore"):
-                features = self.engine([patch.pixels for patch in patches]).astype(self.recipe.dtype)
-            if not (finite := np.isfinite(features).all(axis=1)).all():
-                level, u, v, _ = patches[int(finite.argmin())]
-                raise SlideError(
-                    f"The encoder's output for patch ({u}, {v}) at {level:g}× is not finite in "
-                    f"{self.recipe.dtype}. Check the weights, or store larger values with --dtype float32."
-                )
+        Patches that a damaged tile touches are added to `lost` instead.
+        """
+        fractions = {level: mapped.mask.fractions(level) for level in wanted}
+        takers = levels_of or dict.fromkeys(self.encodings, wanted.keys())
+
+        def encode(patches: list[Patch]) -> dict[str, pa.RecordBatch]:
+            views = [[patch.pixels for patch in patches if patch.pixels is not None]]
+            views += [[augmented(patch, 1 + view) for patch in patches] for view in range(self.recipe.views)]
             levels = np.array([patch.magnification for patch in patches], float)
             uv = np.array([(patch.u, patch.v) for patch in patches])
-            tissue = np.array([fractions[p.magnification][p.v, p.u] for p in patches])
-            return patch_batch(self.recipe, levels, uv, mapped.grid.corners_px(levels, uv), tissue, features)
+            shares = [fractions[patch.magnification][patch.v, patch.u] for patch in patches]
+            measures = np.column_stack([shares, list(map(sharpness, views[0]))])
+            xy, batches = mapped.grid.corners_px(levels, uv), {}
+            for name, own_levels in takers.items():
+                if rows := [row for row, patch in enumerate(patches) if patch.magnification in own_levels]:
+                    encoding = self.encodings[name]
+                    features = encoding.features(
+                        [patches[r] for r in rows], [[v[r] for r in rows] for v in views]
+                    )
+                    batches[name] = patch_batch(
+                        encoding.recipe, levels[rows], uv[rows], xy[rows], features, measures[rows]
+                    )
+            return batches
 
-        with (
-            closing(read_patches(mapped.slide, mapped.grid, wanted, self.readers)) as patches,
-            closing(self._in_turn(batched(patches, self.engine.batch_size))) as batches,
-        ):
-            yield from self.lanes.map_ahead(encode, batches)
+        batch_size = max(each.engine.batch_size for each in self.encodings.values())
+        with closing(read_patches(mapped.slide, mapped.grid, wanted, self.readers)) as patches:
+            whole = _undamaged(patches, lost, wanted if limits_losses else {})
+            with closing(self._in_turn(batched(whole, batch_size))) as batches:
+                yield from self.lanes.map_ahead(encode, batches)
 
     def _in_turn(self, batches: Iterator[list[Patch]]) -> Generator[list[Patch], None, None]:
         """Start reading at once, but let the slide ahead hand over all its batches first."""
@@ -141,3 +153,21 @@ class Embedder:
         with self._turn:
             yield from first
             yield from batches
+
+
+def _undamaged(patches: Iterable[Patch], lost: list[Patch], limited: Mapping[float, Keys]) -> Iterator[Patch]:
+    """Losses are judged at the finest level, where a patch is about as large as a tile."""
+    finest, losses = max(limited, default=None), 0
+    for patch in patches:
+        if patch.pixels is not None:
+            yield patch
+            continue
+        lost.append(patch)
+        if patch.magnification == finest:
+            losses, total = losses + 1, len(limited[finest])
+            if losses > max(_ALWAYS_BEARABLE_LOSSES, MAX_LOST_SHARE * total) or losses == total:
+                raise SlideError(
+                    f"Damaged tiles touch more than {MAX_LOST_SHARE:.0%} of its {total:,} patches at "
+                    f"{finest:g}×. "
+                    "Download or export it again."
+                )

@@ -3,17 +3,18 @@
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..devices import choose_device
+from .caching import cached_folder
 from .encoders import ResolvedEncoder
-from .tiles import Image
+from .pixels import Image
 
 if TYPE_CHECKING:
     from .network import PatchNetwork
@@ -23,9 +24,10 @@ Features = NDArray[np.float32]
 # Small batches stay in a core's cache.
 _CPU_BATCH_SIZE = 4
 _CUDA_BATCH_SIZE = 128
-# One lane copies while the other computes.
-_CUDA_LANES = 2
+# While one lane computes, the others measure, stack and copy their patches.
+_CUDA_LANES = 3
 _MAX_EXPORT_ERROR = 1e-3
+_ONNX_FILE = "encoder.onnx"
 
 
 class Engine(Protocol):
@@ -63,7 +65,9 @@ class TorchEngine:
     def __init__(self, network: "PatchNetwork", device: str, lanes: int, half: bool) -> None:
         import torch
 
-        self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network = network.to(
+            device, memory_format=getattr(network, "memory_format", torch.channels_last)
+        )  # type: ignore[call-overload]
         if device == "cuda":
             torch.cuda.synchronize()  # The lanes' streams do not wait for the one that moved the weights.
         self._device, self._half = device, half
@@ -118,6 +122,11 @@ class EnginePlan:
     onnx_path: Path | None = None
     exports_itself: bool = False
 
+    def load(self) -> "PatchNetwork":
+        from .network import load_network
+
+        return load_network(self.encoder, self.patch_size_px)
+
     def start(self, cores: int) -> Engine:
         if self.exports_itself and self.device == "cpu":
             with tempfile.TemporaryDirectory(prefix="fs-encoder-") as scratch:
@@ -126,40 +135,41 @@ class EnginePlan:
             return OnnxEngine(self.onnx_path, cores)
         import torch
 
-        from .network import load_network
-
-        network = load_network(self.encoder, self.patch_size_px)
+        network = self.load()
         if self.device == "cuda":
             return TorchEngine(network, "cuda", _CUDA_LANES, half=True)
         torch.set_num_threads(cores)
         return TorchEngine(network, "cpu", lanes=1, half=False)
 
 
-def count_gpus(device: str) -> int:
-    """The GPUs to use under --device auto, cpu or cuda."""
-    import torch
-
-    return torch.cuda.device_count() if choose_device(device) == "cuda" else 0
-
-
 def plan_engine(encoder: ResolvedEncoder, patch_size_px: int, device: str, scratch: Path) -> EnginePlan:
     """Prove that the weights load and, for CPUs, export them if ONNX Runtime gives torch's answer."""
-    from .network import export_onnx, load_network
-
-    network = load_network(encoder, patch_size_px)
     in_torch = EnginePlan(encoder, patch_size_px, device)
     if device == "cuda":
+        in_torch.load()
         return in_torch
-    exported = EnginePlan(encoder, patch_size_px, device, scratch / "encoder.onnx")
-    assert exported.onnx_path is not None
-    probe = list(
-        np.random.default_rng(0).integers(256, size=(1, patch_size_px, patch_size_px, 3), dtype=np.uint8)
-    )
-    try:
-        export_onnx(network, patch_size_px, exported.onnx_path)
-        answer = exported.start(1)(probe)
-    except Exception:  # Any operator may be unsupported, and the two libraries' errors share no base.
+    export = partial(_export, in_torch)
+    if encoder.module:  # Its code can change while its weights stay.
+        export(folder := Path(tempfile.mkdtemp(dir=scratch)))
+    else:
+        key = repr((encoder.spec, encoder.weights_sha256, patch_size_px))
+        folder = cached_folder("onnx", key, export, scratch)
+    if not (folder / _ONNX_FILE).exists():
         return in_torch
+    return EnginePlan(replace(encoder, module=None), patch_size_px, device, folder / _ONNX_FILE)
+
+
+def _export(plan: EnginePlan, folder: Path) -> None:
+    from .network import export_onnx
+
+    network, size_px = plan.load(), plan.patch_size_px
+    # Traced with two patches and tried with three, since a model can bake the batch's size in.
+    probe = list(np.random.default_rng(0).integers(256, size=(3, size_px, size_px, 3), dtype=np.uint8))
     expected = TorchEngine(network, "cpu", lanes=1, half=False)(probe)
-    agrees = np.linalg.norm(answer - expected) <= _MAX_EXPORT_ERROR * np.linalg.norm(expected)
-    return exported if agrees else in_torch
+    with suppress(Exception):  # Any operator may be unsupported, and the two libraries' errors share no base.
+        export_onnx(network, size_px, folder / _ONNX_FILE)
+        answer = OnnxEngine(folder / _ONNX_FILE, 1)(probe)
+        if np.linalg.norm(answer - expected) <= _MAX_EXPORT_ERROR * np.linalg.norm(expected):
+            return
+    for file in folder.iterdir():
+        file.unlink()

@@ -1,20 +1,16 @@
 """The torch module from uint8 patches to features, which every device runs."""
 
-import pickle
-import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..errors import FeatureStoreError
-from .encoders import EncoderSpec, ResolvedEncoder
+from .encoders import ResolvedEncoder
+from .presets import EncoderSpec
+from .weights import load_model
 
 
 def _stage3_mean(model: Any, images: Tensor) -> Tensor:
@@ -24,9 +20,25 @@ def _stage3_mean(model: Any, images: Tensor) -> Tensor:
     return stages[0].mean((2, 3))
 
 
+def _tokens(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """A ViT's class token and its patch tokens, without the registers between them."""
+    if hasattr(model, "forward_features"):
+        tokens, prefix = model.forward_features(images), model.num_prefix_tokens
+    else:
+        tokens, prefix = model(images)[0], 1 + getattr(model.config, "num_register_tokens", 0)
+    return tokens[:, 0], tokens[:, prefix:]
+
+
+def _class_and_mean(model: Any, images: Tensor) -> Tensor:
+    class_token, patch_tokens = _tokens(model, images)
+    return torch.cat([class_token, patch_tokens.mean(1)], dim=1)
+
+
 POOLINGS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "model": lambda model, images: model(images),
     "stage3-mean": _stage3_mean,
+    "cls": lambda model, images: _tokens(model, images)[0],
+    "cls+mean": _class_and_mean,
 }
 
 
@@ -35,11 +47,12 @@ class PatchNetwork(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: EncoderSpec, patch_size_px: int) -> None:
-        """With random weights; see `load_network`."""
+    def __init__(self, model: nn.Module, spec: EncoderSpec, patch_size_px: int) -> None:
         super().__init__()
-        self.model = timm.create_model(spec.architecture, num_classes=0, **spec.arguments)
+        self.model = model
         self._pool = POOLINGS[spec.pooling]
+        # Faster, but a user's module may call `view` on what it is given.
+        self.memory_format = torch.contiguous_format if spec.library == "custom" else torch.channels_last
         # Resizing is linear and separable. As a matrix it exports to ONNX, which the antialiased op does not.
         resized_identity = nn.functional.interpolate(
             torch.eye(patch_size_px)[None, None],
@@ -59,27 +72,12 @@ class PatchNetwork(nn.Module):
             images = self.resampling @ (patches.permute(0, 3, 1, 2).float() @ self.resampling.T)
             images = (images.clamp(0, 255) - self.mean) / self.std
         if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            images = images.contiguous(memory_format=torch.channels_last)
+            images = images.contiguous(memory_format=self.memory_format)
         return self._pool(self.model, images)
 
 
 def load_network(encoder: ResolvedEncoder, patch_size_px: int) -> PatchNetwork:
-    """Every weight must be there, and nothing else but a classifier."""
-    network = PatchNetwork(encoder.spec, patch_size_px)
-    model: Any = network.model
-    state = _read_weights(encoder.weights)
-    expected = model.state_dict()
-    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
-    classifier = model.pretrained_cfg.get("classifier") or ()
-    heads = tuple(f"{name}." for name in ([classifier] if isinstance(classifier, str) else classifier))
-    try:
-        if convert and expected.keys() - state.keys():
-            state = convert(state, model)
-        model.load_state_dict({k: v for k, v in state.items() if k in expected or not k.startswith(heads)})
-    except (RuntimeError, KeyError) as error:
-        detail = " ".join(str(error).split())[:300]
-        raise FeatureStoreError(f"{encoder.weights} does not fit {encoder.name}: {detail}") from error
-    return network
+    return PatchNetwork(load_model(encoder), encoder.spec, patch_size_px)
 
 
 def export_onnx(network: PatchNetwork, patch_size_px: int, path: Path) -> None:
@@ -94,24 +92,3 @@ def export_onnx(network: PatchNetwork, patch_size_px: int, path: Path) -> None:
             input_names=["patches"],
             dynamic_axes={"patches": {0: "n"}},
         )
-
-
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        state = state.get("state_dict", state.get("model", state))
-        return {name.removeprefix("module."): value for name, value in state.items()}
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        AttributeError,
-        LookupError,
-    ) as error:
-        raise FeatureStoreError(
-            f"{path} is not a plain file of weights. It may be cut short, a Git LFS pointer, or a pickled "
-            "program, which is never loaded."
-        ) from error

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,37 +11,49 @@ import numpy as np
 from joblib import cpu_count
 from numpy.typing import ArrayLike, NDArray
 
-from ..bags import Lookup
+from ..bags import Lookup, PatchFilter
 from ..devices import choose_device
-from ..errors import FeatureStoreError, NotFoundError, SlideError
+from ..errors import FeatureStoreError, NotFoundError, SlideError, UsageError
 from ..grid import Keys, as_keys, format_levels, z_order
 from ..recipe import Recipe
-from ..schema import feature_matrix
+from ..schema import MEASURE_COLUMNS, feature_matrix
 from .discover import discover
-from .embed import Embedder, MappedSlide, make_recipe
-from .encoders import resolve_encoder
+from .embed import Embedder, Encoding, make_recipe
+from .encoders import is_import_path, resolve_encoder
 from .engines import plan_engine
-from .slide import ScaleOption
+from .mapping import MappedSlide, map_slide
+from .scale import ScaleOption
 
 _OPEN_SLIDES = 8
 
+_Embedded = tuple[NDArray[Any], NDArray[Any]]
+"""A patch's features and measures."""
+
 
 class SlideFiles:
-    """A PatchSource. The last few slides stay open, with the features embedded so far."""
+    """A PatchSource. The last few slides stay open, with the patches embedded so far."""
 
     def __init__(
-        self, paths: dict[str, Path], embedder: Embedder, levels: Sequence[float], scale: ScaleOption
+        self,
+        paths: dict[str, Path],
+        embedder: Embedder,
+        levels: Sequence[float],
+        scale: ScaleOption,
+        patch_filter: PatchFilter,
     ) -> None:
-        self.slides = list(paths)
+        self.paths = paths
         self.recipe = embedder.recipe
         self.embedded_patches = 0
-        self._paths, self._embedder, self._levels, self._scale = paths, embedder, levels, scale
-        self._open: dict[str, tuple[ExitStack, MappedSlide, dict[tuple[float, int, int], NDArray[Any]]]] = {}
+        self._embedder, self._levels, self._scale, self._filter = embedder, levels, scale, patch_filter
+        self._open: dict[
+            str, tuple[ExitStack, MappedSlide, dict[tuple[float, int, int], _Embedded | None]]
+        ] = {}
 
     def magnifications(self, slide: str) -> list[float]:
         return list(filter(self._mapped(slide).grid.has_level, self._levels))
 
     def keys(self, slide: str, magnification: float) -> Keys:
+        """These can include patches that a look-up then finds damaged, or filters out."""
         return self._mapped(slide).mask.keys(magnification)
 
     def lookup(
@@ -48,26 +61,25 @@ class SlideFiles:
         requests: Sequence[tuple[str, ArrayLike]],
         magnification: float,
         missing: Literal["error", "skip"] = "error",
+        view: int | Sequence[int] = 0,
     ) -> Lookup:
+        if np.any(view):
+            raise UsageError("Slide files have only the plain view.")
         parts, before = [], 0
         for number, (slide, asked) in enumerate(requests):
-            mapped, keys = self._mapped(slide), as_keys(asked)
+            keys = as_keys(asked)
             (rows,) = np.isin(z_order(keys), z_order(self.keys(slide, magnification))).nonzero()
+            embedded = self._embedded(slide, magnification, keys[rows])
+            rows, present = rows[[each is not None for each in embedded]], list(filter(None, embedded))
             if missing == "error" and len(rows) < len(keys):
                 raise NotFoundError(f"Some of the patches asked of {slide} are background.")
             uv = keys[rows]
-            xy = mapped.grid.corners_px(np.full(len(uv), magnification), uv)
-            tissue = mapped.mask.fractions(magnification)[uv[:, 1], uv[:, 0]]
-            parts.append(
-                (
-                    self._features(slide, magnification, uv),
-                    uv,
-                    xy,
-                    tissue,
-                    np.full(len(uv), number),
-                    rows + before,
-                )
+            features = np.array([each[0] for each in present], self.recipe.dtype).reshape(
+                -1, self.recipe.width
             )
+            measures = np.array([each[1] for each in present], np.float32).reshape(-1, len(MEASURE_COLUMNS))
+            xy = self._mapped(slide).grid.corners_px(np.full(len(uv), magnification), uv)
+            parts.append((features, uv, xy, *measures.T, np.full(len(uv), number), rows + before))
             before += len(keys)
         return Lookup(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -75,25 +87,32 @@ class SlideFiles:
         while self._open:
             self._open.popitem()[1][0].close()
 
-    def _features(self, slide: str, magnification: float, uv: Keys) -> NDArray[Any]:
+    def _embedded(self, slide: str, magnification: float, uv: Keys) -> list[_Embedded | None]:
         _, mapped, known = self._open[slide]
         keys = [(magnification, u, v) for u, v in uv.tolist()]
-        if new := [key[1:] for key in keys if key not in known]:
-            for batch in self._embedder.embed(mapped, {magnification: np.array(new)}):
-                embedded = zip(
-                    *(batch[name].to_pylist() for name in ("magnification", "u", "v")), strict=True
-                )
-                known.update(zip(embedded, feature_matrix(batch), strict=True))
+        if new := [key for key in keys if key not in known]:
+            known.update(dict.fromkeys(new))
+            wanted = {magnification: np.array([key[1:] for key in new])}
+            for batches in self._embedder.embed(
+                mapped, wanted, [], limits_losses=len(new) == len(self.keys(slide, magnification))
+            ):
+                (batch,) = batches.values()
+                own = zip(*(batch[name].to_pylist() for name in ("magnification", "u", "v")), strict=True)
+                measures = np.column_stack([batch[name] for name in MEASURE_COLUMNS])
+                rows = zip(own, zip(feature_matrix(batch), measures, strict=True), strict=True)
+                known.update(compress(rows, self._filter.keeps(*measures.T)))
                 self.embedded_patches += len(batch)
-        return np.array([known[key] for key in keys], self.recipe.dtype).reshape(-1, self.recipe.width)
+        return [known[key] for key in keys]
 
     def _mapped(self, slide: str) -> MappedSlide:
         if slide not in self._open:
             if len(self._open) >= _OPEN_SLIDES:
                 self._open.pop(next(iter(self._open)))[0].close()
             with ExitStack() as resources:
-                mapped = resources.enter_context(self._embedder.open(self._paths[slide], self._scale))
-                if not len(mapped.mask.keys(mapped.grid.base_magnification)):
+                mapped = resources.enter_context(
+                    map_slide(self.paths[slide], self.recipe, self._scale, self._embedder.readers)
+                )
+                if not mapped.has_tissue:
                     raise SlideError(f"No tissue was found on {slide}.")
                 if not any(map(mapped.grid.has_level, self._levels)):
                     raise SlideError(f"{slide} was scanned too coarsely for {format_levels(self._levels)}.")
@@ -107,35 +126,38 @@ def open_slide_files(
     recipe: Recipe,
     magnifications: Sequence[float],
     *,
-    encoder: str | None = None,
+    patch_filter: PatchFilter | None = None,
+    encoder: Any = None,
     weights: Path | None = None,
     mpp: float | None = None,
     force_mpp: bool = False,
     device: str = "auto",
 ) -> Iterator[SlideFiles]:
     """Slides under `recipe`. `encoder` and `weights` say where to find its encoder, if not on the hub."""
-    if not (recipe.encoder and recipe.weights_sha256 and recipe.patch_size_px):
+    scale = ScaleOption(mpp, force_mpp)
+    files = {file.slide: file.path for file in discover(paths, has_scale=mpp is not None).files}
+    embedder = embedder_for(recipe, encoder, weights, device, "The run")
+    with closing(SlideFiles(files, embedder, magnifications, scale, patch_filter or PatchFilter())) as source:
+        yield source
+
+
+def embedder_for(recipe: Recipe, encoder: Any, weights: Path | None, device: str, owner: str) -> Embedder:
+    """One that gives the plain features of `recipe`, which belongs to `owner`."""
+    if not (recipe.encoder and recipe.weights_sha256 and recipe.patch_size_px and recipe.base_magnification):
         raise FeatureStoreError(
             "The features were made by another tool, whose recipe is unknown. Embed the new slides with "
             "that tool and use `fs import`."
         )
-    scale, files = ScaleOption(mpp, force_mpp), discover(paths).files
+    advice = "Give --encoder and --weights as at ingest."
+    # A name in a file never decides what code runs.
+    if encoder is None and is_import_path(recipe.encoder):
+        raise FeatureStoreError(f"{owner} names an encoder of its own. {advice}")
     try:
-        resolved = resolve_encoder(encoder or recipe.encoder, weights)
+        resolved = resolve_encoder(recipe.encoder if encoder is None else encoder, weights)
     except NotFoundError as error:
-        raise NotFoundError(
-            f"{error} For a local model, give --encoder or --weights as at ingest."
-        ) from error
-    found = make_recipe(resolved, magnifications, recipe.patch_size_px, recipe.dtype)
-    recipe.require_same(found, "The run", "Give --encoder and --weights as at ingest.")
+        raise NotFoundError(f"{error} For a local model: {advice}") from error
+    found = make_recipe(resolved, [recipe.base_magnification], recipe.patch_size_px, recipe.dtype, recipe.icc)
+    recipe.plain.require_same(found, owner, advice)
     with tempfile.TemporaryDirectory(prefix="fs-encoder-") as scratch:
-        engine = plan_engine(resolved, recipe.patch_size_px, choose_device(device), Path(scratch)).start(
-            cpu_count()
-        )
-    source = SlideFiles(
-        {f.slide: f.path for f in files}, Embedder(engine, recipe, cpu_count()), magnifications, scale
-    )
-    try:
-        yield source
-    finally:
-        source.close()
+        plan = plan_engine(resolved, recipe.patch_size_px, choose_device(device), Path(scratch))
+        return Embedder({resolved.name: Encoding(plan.start(cpu_count()), found)}, cpu_count())

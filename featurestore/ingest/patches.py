@@ -13,19 +13,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import DamagedTileError
 from ..grid import Keys, SlideGrid, child_keys, octaves, z_sorted
 from ..threads import Threads, batched
-from .slide import Slide, resize
-from .tiles import WHITE, Image
+from .pixels import WHITE, Image, resize
+from .slide import Slide
 
 _PATCHES_PER_TASK = 16
 
 
 class Patch(NamedTuple):
+    """`pixels` is None where a damaged tile touches the patch."""
+
     magnification: float
     u: int
     v: int
-    pixels: Image
+    pixels: Image | None
 
 
 def read_patches(
@@ -39,14 +42,14 @@ def read_patches(
         with closing(_read_level(slide, grid, source, _source_keys(grid, source, family), threads)) as read:
             patches: Iterable[Patch] = read
             for halvings in range(octaves(min(family), source)):
-                patches = _with_parents(patches, source / 2**halvings)
+                patches = _with_parents(patches, source / 2**halvings, grid.patch_size_px)
             keys_of = {level: set(map(tuple, keys.tolist())) for level, keys in family.items()}
             yield from (p for p in patches if (p.u, p.v) in keys_of.get(p.magnification, ()))
 
 
 def _source_magnification(slide: Slide, grid: SlideGrid, magnification: float) -> float:
     def stored_level(level: float) -> int:
-        return slide.level_for(grid.footprint_px(level) / grid.patch_size_px)
+        return slide.level_for(grid.downsample(level))
 
     while (
         (finer := 2 * magnification) <= grid.base_magnification
@@ -71,30 +74,35 @@ def _read_level(
 ) -> Generator[Patch, None, None]:
     footprint_px = grid.footprint_px(magnification)
 
+    def read_one(u: int, v: int) -> Image | None:
+        try:
+            return slide.read_cell(footprint_px, grid.patch_size_px, u, v, grid.aspect)
+        except DamagedTileError:
+            return None
+
     def read(task: list[list[int]]) -> list[Patch]:
-        return [
-            Patch(magnification, u, v, slide.read_cell(footprint_px, grid.patch_size_px, u, v))
-            for u, v in task
-        ]
+        return [Patch(magnification, u, v, read_one(u, v)) for u, v in task]
 
     with closing(threads.map_ahead(read, batched(keys.tolist(), _PATCHES_PER_TASK))) as tasks:
         yield from chain.from_iterable(tasks)
 
 
-def _with_parents(patches: Iterable[Patch], magnification: float) -> Iterator[Patch]:
+def _with_parents(patches: Iterable[Patch], magnification: float, size_px: int) -> Iterator[Patch]:
     """Pass every patch on, and add the parents of those at `magnification`."""
     parent: Patch | None = None
+    half = size_px // 2
     for patch in patches:
         if patch.magnification == magnification:
             if parent is None or (parent.u, parent.v) != (patch.u // 2, patch.v // 2):
                 if parent is not None:
                     yield parent
-                parent = Patch(
-                    magnification / 2, patch.u // 2, patch.v // 2, np.full_like(patch.pixels, WHITE)
-                )
-            half = len(patch.pixels) // 2
-            top, left = patch.v % 2 * half, patch.u % 2 * half
-            parent.pixels[top : top + half, left : left + half] = resize(patch.pixels, half, half)
+                blank = np.full((size_px, size_px, 3), WHITE, np.uint8)
+                parent = Patch(magnification / 2, patch.u // 2, patch.v // 2, blank)
+            if patch.pixels is None:
+                parent = parent._replace(pixels=None)
+            elif parent.pixels is not None:
+                top, left = patch.v % 2 * half, patch.u % 2 * half
+                parent.pixels[top : top + half, left : left + half] = resize(patch.pixels, half, half)
         yield patch
     if parent is not None:
         yield parent

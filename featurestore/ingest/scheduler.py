@@ -80,7 +80,7 @@ class Scheduler:
         ):
             self._listen()
         nodes = {seat.node for seat in ready}
-        gpus = f"{sum(node.gpus for node in nodes)} GPUs and " if self._setup.engine.device == "cuda" else ""
+        gpus = f"{sum(node.gpus for node in nodes)} GPUs and " if self._setup.device == "cuda" else ""
         spread = f" of {len(nodes)} nodes" if len(nodes) > 1 else ""
         return f"{len(ready)} on {gpus}{sum(node.cores for node in nodes):g} cores{spread}"
 
@@ -125,9 +125,7 @@ class Scheduler:
             # Ray counts resources in steps of 0.0001, and a share that rounds up would not fit.
             cores = math.floor(1000 * node.cores / count) / 1000
             gpus = (
-                math.floor(1000 / math.ceil(count / node.gpus)) / 1000
-                if self._setup.engine.device == "cuda"
-                else 0
+                math.floor(1000 / math.ceil(count / node.gpus)) / 1000 if self._setup.device == "cuda" else 0
             )
             for _ in range(count - seated[node]):
                 actor = self._pool.start_actor(Worker, node, int(cores) or cores, gpus, _JOBS_PER_WORKER + 1)
@@ -137,16 +135,14 @@ class Scheduler:
         if any(seat.starting is None for seat in self._seats):
             self._staffed_at = now
         elif now - self._staffed_at > max(self._timeout_s, _ROLL_CALL_S):
-            kind = "GPU" if self._setup.engine.device == "cuda" else "core"
+            kind = "GPU" if self._setup.device == "cuda" else "core"
             raise FeatureStoreError(
                 f"Ray has had no free {kind} for {now - self._staffed_at:.0f} s. The same command resumes."
             )
 
     def _workers_for(self, node: Node) -> int:
         usual = (
-            node.gpus
-            if self._setup.engine.device == "cuda"
-            else math.ceil(node.cores // 1 / _CORES_PER_CPU_WORKER)
+            node.gpus if self._setup.device == "cuda" else math.ceil(node.cores // 1 / _CORES_PER_CPU_WORKER)
         )
         return usual and min(self._job_count, self._workers_per_node or usual)
 

@@ -7,8 +7,7 @@ import cv2
 import numpy as np
 import tifffile
 
-from .slide import resize
-from .tiles import Image
+from .pixels import Image, resize
 
 _GLASS, _STROMA, _TUMOUR, _NUCLEUS = (243, 242, 244), (232, 165, 200), (190, 130, 195), (85, 45, 135)
 

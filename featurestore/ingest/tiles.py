@@ -1,24 +1,22 @@
-"""The fast reader: a TIFF level's stored JPEG or JPEG 2000 tiles, decoded directly."""
+"""The fast reader: a TIFF level's stored tiles, decoded directly."""
 
+import math
 import os
+from collections.abc import Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import cv2
-import imagecodecs
 import numpy as np
 import simplejpeg
 import tifffile
-from numpy.typing import NDArray
 
-from ..errors import SlideError
+from ..errors import DamagedTileError
+from .pixels import WHITE, Box, Image, on_white
 
-Image = NDArray[np.uint8]
-"""Rows × columns × RGB."""
-
-WHITE = 255
 TILE_CACHE_BYTES = 32 << 20
 
-_JPEG, _JPEG2000_YCBCR, _JPEG2000_RGB, _JPEG2000 = 7, 33003, 33005, 34712
+_JPEG, _APERIO_JPEG2000_YCBCR = 7, 33003
 _START_OF_IMAGE = b"\xff\xd8"
 # TIFF says in a tag whether JPEG data is RGB or YCbCr. This marker, plus one byte, tells the decoder.
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
@@ -26,46 +24,46 @@ _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
 _CHROMA_SAMPLING_BYTE = 46
 
 
-def is_decodable(page: tifffile.TiffPage) -> bool:
-    return (
-        page.is_tiled
-        and page.compression in (_JPEG, _JPEG2000_YCBCR, _JPEG2000_RGB, _JPEG2000)
-        and page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
-        and (page.samplesperpixel, page.bitspersample, page.planarconfig) == (3, 8, 1)
-        and len(page.dataoffsets) == len(page.databytecounts) == np.prod(page.chunked)
-    )
-
-
 class TiledLevel:
-    """Safe in threads. Recent tiles are kept, since patches and tiles seldom line up."""
+    """`pages` is one colour page, or one for each of red, green and blue. `finest` is the slide's level 0.
 
-    def __init__(self, page: tifffile.TiffPage, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._width, self._height = page.imagewidth, page.imagelength
-        self._tile_width, self._tile_height = page.tilewidth, page.tilelength
-        self._columns = -(-self._width // self._tile_width)
-        self._offsets, self._sizes = page.dataoffsets, page.databytecounts
-        self._compression = page.compression
+    Recent tiles are kept, since patches and tiles seldom line up.
+    """
+
+    def __init__(self, pages: Sequence[Any], is_aperio: bool, finest: "TiledLevel | None" = None) -> None:
+        page = self._page = pages[0].keyframe
+        self._descriptor, self._is_aperio, self._finest = page.parent.filehandle.fileno(), is_aperio, finest
+        self.size = page.imagewidth, page.imagelength
+        self.tile_size = page.tilewidth, page.tilelength
+        columns, rows = (-(-side // tile) for side, tile in zip(self.size, self.tile_size, strict=True))
+        self._columns = columns
+        # Indexed [plane, tile], where a plane holds one colour or all.
+        self._offsets = np.array([each.dataoffsets for each in pages]).reshape(-1, rows * columns)
+        self._sizes = np.array([each.databytecounts for each in pages]).reshape(-1, rows * columns)
+        self.absent_tiles = (self._sizes == 0).any(axis=0).reshape(rows, columns)
+        self._is_plain_jpeg = page.compression == _JPEG and (len(self._sizes), page.samplesperpixel) == (1, 3)
         is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
-        tables = (page.jpegtables or b"")[2:-2]
-        self._jpeg_start = _START_OF_IMAGE + _ADOBE_MARKER + bytes([is_ycbcr]) + tables
+        self._jpeg_start = (
+            _START_OF_IMAGE + _ADOBE_MARKER + bytes([is_ycbcr]) + (page.jpegtables or b"")[2:-2]
+        )
+        self._decode_any = page.decode
         # libjpeg-turbo decodes at 1/2, 1/4 or 1/8 size for less than the full cost.
-        self.reductions = [
+        self.reductions = tuple(
             factor
-            for factor in ((1, 2, 4, 8) if page.compression == _JPEG else (1,))
+            for factor in ((1, 2, 4, 8) if self._is_plain_jpeg else (1,))
             if page.tilewidth % factor == page.tilelength % factor == 0
-        ]
+        )
         cached_tiles = max(4, TILE_CACHE_BYTES // (3 * page.tilewidth * page.tilelength))
         self._tiles = {
             factor: lru_cache(cached_tiles * factor**2)(partial(self._decode, reduction=factor))
             for factor in self.reductions
         }
 
-    def read(self, left: int, top: int, right: int, bottom: int, reduction: int = 1) -> Image:
-        """A box of this level shrunk `reduction` times, in shrunken pixels. White beyond the scan."""
-        tile_width, tile_height = self._tile_width // reduction, self._tile_height // reduction
-        x_end = min(right, -(-self._width // reduction))
-        y_end = min(bottom, -(-self._height // reduction))
+    def read(self, box: Box, reduction: int = 1) -> Image:
+        left, top, right, bottom = box
+        tile_width, tile_height = (side // reduction for side in self.tile_size)
+        x_end = min(right, -(-self.size[0] // reduction))
+        y_end = min(bottom, -(-self.size[1] // reduction))
         image = np.empty((bottom - top, right - left, 3), np.uint8)
         if (x_end, y_end) != (right, bottom):
             image.fill(WHITE)
@@ -79,11 +77,11 @@ class TiledLevel:
                 image[y0 - top : y1 - top, x0 - left : x1 - left] = tile[y0 - y : y1 - y, x0 - x : x1 - x]
         return image
 
-    def busiest_box(self) -> tuple[int, int, int, int]:
-        """The tile that compressed worst, and so shows tissue rather than glass."""
-        row, column = divmod(int(np.argmax(self._sizes)), self._columns)
-        left, top = column * self._tile_width, row * self._tile_height
-        return left, top, left + self._tile_width, top + self._tile_height
+    def busiest_boxes(self, count: int) -> list[Box]:
+        """The tiles that compressed worst, and so show tissue rather than glass."""
+        width, height = self.tile_size
+        places = (divmod(index, self._columns) for index in np.argsort(self._sizes[0])[::-1][:count].tolist())
+        return [(u * width, v * height, (u + 1) * width, (v + 1) * height) for v, u in places]
 
     @property
     def decoded_tiles(self) -> int:
@@ -94,35 +92,67 @@ class TiledLevel:
             cache.cache_clear()
 
     def _decode(self, index: int, reduction: int) -> Image:
-        shape = (self._tile_height // reduction, self._tile_width // reduction, 3)
-        if not self._sizes[index]:
+        shape = (self.tile_size[1] // reduction, self.tile_size[0] // reduction, 3)
+        row, column = divmod(index, self._columns)
+        damaged = (
+            f"The tile at column {column}, row {row} of the {self.size[0]} × {self.size[1]} level is damaged"
+        )
+        if self.absent_tiles[row, column]:
+            if self._was_scanned(row, column):
+                raise DamagedTileError(f"{damaged} (it is empty).")
             return np.full(shape, WHITE, np.uint8)
-        data = os.pread(self._descriptor, self._sizes[index], self._offsets[index])
+        places = zip(self._sizes[:, index].tolist(), self._offsets[:, index].tolist(), strict=True)
+        planes = [os.pread(self._descriptor, size, offset) for size, offset in places]
         try:
             tile = (
-                self._decode_jpeg(data, shape) if self._compression == _JPEG else self._decode_jpeg2000(data)
+                self._decode_jpeg(planes[0], shape)
+                if self._is_plain_jpeg
+                else self._decode_other(planes, index)
             )
-            if tile.shape != shape:
+            # Some writers crop the tiles at the image's edge.
+            inside = (
+                min(shape[0], -(-self.size[1] // reduction) - row * shape[0]),
+                min(shape[1], -(-self.size[0] // reduction) - column * shape[1]),
+            )
+            if not all(inside[axis] <= tile.shape[axis] <= shape[axis] for axis in (0, 1)):
                 raise ValueError(f"it decodes to {tile.shape} instead of {shape}")
         except (ValueError, RuntimeError) as error:
-            row, column = divmod(index, self._columns)
-            raise SlideError(
-                f"The tile at column {column}, row {row} of the {self._width} × {self._height} level is "
-                f"damaged ({error}). Download or export the slide again."
-            ) from error
+            raise DamagedTileError(f"{damaged} ({error}).") from error
         return tile
+
+    def _was_scanned(self, row: int, column: int) -> bool:
+        """Whether level 0 has pixels under a tile of this level."""
+        if self._finest is None:
+            return False
+        across, down = (
+            self.tile_size[axis]
+            / self._finest.tile_size[axis]
+            * round(self._finest.size[axis] / self.size[axis])
+            for axis in (0, 1)
+        )
+        rows = slice(int(row * down), math.ceil((row + 1) * down))
+        return not self._finest.absent_tiles[
+            rows, int(column * across) : math.ceil((column + 1) * across)
+        ].all()
 
     def _decode_jpeg(self, data: bytes, shape: tuple[int, int, int]) -> Image:
         if not data.startswith(_START_OF_IMAGE):
             raise ValueError("it is not JPEG data")
+        stream = self._jpeg_start + data[2:]
+        height, width, *_ = simplejpeg.decode_jpeg_header(stream)
+        if width > self.tile_size[0] or height > self.tile_size[1]:
+            raise ValueError(f"it declares {width} × {height} pixels")
+        reduction = self.tile_size[0] // shape[1]
         tile: Image = simplejpeg.decode_jpeg(
-            self._jpeg_start + data[2:], min_height=shape[0], min_width=shape[1]
+            stream, min_height=-(-height // reduction), min_width=-(-width // reduction)
         )
         return tile
 
-    def _decode_jpeg2000(self, data: bytes) -> Image:
-        tile = imagecodecs.jpeg2k_decode(data, numthreads=1)
+    def _decode_other(self, planes: list[bytes], index: int) -> Image:
+        decoded = [self._decode_any(data, index, jpegtables=self._page.jpegtables)[0][0] for data in planes]
+        tile = decoded[0] if len(decoded) == 1 else np.concatenate(decoded, axis=2)
         # imagecodecs converts YCbCr only where the chroma is subsampled.
-        if self._compression == _JPEG2000_YCBCR and data[_CHROMA_SAMPLING_BYTE] == 1:
+        is_ycbcr = self._is_aperio and self._page.compression == _APERIO_JPEG2000_YCBCR
+        if is_ycbcr and planes[0][_CHROMA_SAMPLING_BYTE] == 1:
             tile = cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
-        return tile
+        return on_white(tile)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -106,7 +107,7 @@ def _copy(store: Store, copy: Store, chosen: Iterable[tuple[str, list[float]]]) 
                 patches=[record.patches[number] for number in kept],
                 grid_shapes=[record.grid_shapes[number] for number in kept if record.grid_shapes],
             )
-            rows = store.read_table(slide, levels).drop_columns("slide").to_batches()
+            rows = chain.from_iterable(store.scan([slide], level) for level in levels)
             replaces = copy.placements[slide].revision if slide in copy.placements else None
             publisher.add(
                 SlideUpdate(record, write_fragment(copy, slide, record.revision, rows), replaces), 0

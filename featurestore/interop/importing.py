@@ -214,8 +214,6 @@ def _batches(recipe: Recipe, level: ForeignLevel) -> Iterator[pa.RecordBatch]:
     xy = np.full_like(uv, -1) if level.xy is None else np.rint(level.xy).astype(np.int64)
     for start in range(0, len(order), _ROWS_PER_BATCH):
         rows = order[start : start + _ROWS_PER_BATCH]
-        magnifications, tissue = (
-            np.full(len(rows), level.magnification),
-            np.full(len(rows), np.nan, np.float32),
+        yield patch_batch(
+            recipe, np.full(len(rows), level.magnification), uv[rows], xy[rows], level.features[rows]
         )
-        yield patch_batch(recipe, magnifications, uv[rows], xy[rows], tissue, level.features[rows])

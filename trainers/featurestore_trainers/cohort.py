@@ -49,8 +49,12 @@ def match_cohort(
     slides: Iterable[str],
     rule: SlideRule | None = None,
     unusable: Mapping[str, str] | None = None,
+    owners: Mapping[str, str] | None = None,
 ) -> Cohort:
-    """Give each labelled patient their slides. `unusable` maps slides that lack features to the reason."""
+    """Give each labelled patient their slides.
+
+    `unusable` maps slides that lack features to the reason, and `owners` maps slides to their patients.
+    """
     rule, unusable = rule or SlideRule(), unusable or {}
     known = sorted(slides)
     by_name: dict[str, list[str]] = defaultdict(list)
@@ -59,6 +63,8 @@ def match_cohort(
         barcode = barcode_patient(slide)
         for name in {slide, *((barcode, slide.partition(".")[0], slide[:15], slide[:16]) if barcode else ())}:
             by_name[loose_id(name)].append(slide)
+        if owners and slide in owners:
+            by_name[loose_id(owners[slide])].append(slide)
 
     patients = []
     patients_left_out: dict[str, list[str]] = defaultdict(list)
@@ -88,7 +94,7 @@ def match_cohort(
         details = describe_left_out(patients_left_out, "patients")
         raise FeatureStoreError(
             "No patient has a usable slide. A label table needs a column of slide ids, unless its patients "
-            "are named by TCGA or CPTAC barcodes.\n"
+            "are named by TCGA or CPTAC barcodes, or by a --slide-table at ingest.\n"
             + "\n".join(details + describe_left_out(slides_left_out, "slides"))
         )
     return Cohort(patients, dict(patients_left_out), dict(slides_left_out))

@@ -9,7 +9,7 @@ import torch
 from featurestore import Store
 
 from .labels import Patient
-from .loaders import Pyramid
+from .loaders import Pyramid, draw_views
 
 # A cohort this small is read once and kept.
 _CACHE_BYTES = 1 << 30
@@ -17,13 +17,22 @@ _CACHE_BYTES = 1 << 30
 _PATCHES_PER_PASS = {"cpu": 4096, "cuda": 65536}
 _USUAL_PATCHES_PER_ZOOM = 80
 
+_Case = tuple[tuple[str, ...], tuple[int, ...]]
+"""A patient's slides, and the view of each."""
+
 
 class Feeder:
     """`waited_seconds` adds up the time that the model has spent waiting for data."""
 
     def __init__(
-        self, store: Store, patients: Sequence[Patient], levels: Sequence[float], device: torch.device
+        self,
+        store: Store,
+        patients: Sequence[Patient],
+        levels: Sequence[float],
+        device: torch.device,
+        draws_views: bool = False,
     ) -> None:
+        self._draws_views = draws_views
         self.store, self.magnification, self.device = store, levels[0], device
         self.waited_seconds = 0.0
         tops = {p.id: sum(self._patches_of(slide) for slide in p.slides) for p in patients}
@@ -32,7 +41,7 @@ class Feeder:
         }
         row_bytes = store.recipe.width * getattr(torch, store.recipe.dtype).itemsize
         self._keeps = sum(tops.values()) * row_bytes <= _CACHE_BYTES
-        self._kept: dict[str, Pyramid] = {}
+        self._kept: dict[_Case, Pyramid] = {}
 
     def passes(self, patients: Sequence[Patient]) -> list[list[Patient]]:
         """Consecutive patients, as many at a time as fit one forward pass."""
@@ -46,10 +55,12 @@ class Feeder:
             room -= self._sizes[patient.id]
         return passes
 
-    def stream(self, passes: Sequence[Sequence[Patient]]) -> Iterator[Pyramid]:
-        """Each pass's batch, read while the one before is in use."""
-        in_memory = all(patient.id in self._kept for patients in passes for patient in patients)
-        batches = map(self._load, passes) if in_memory else self._ahead(passes)
+    def stream(self, passes: Sequence[Sequence[Patient]], augment: bool = False) -> Iterator[Pyramid]:
+        """Each pass's batch, read while the one before is in use. `augment` draws a view for each slide."""
+        count = self.store.recipe.views if augment and self._draws_views else 0
+        cases = [[(p.slides, draw_views(count, len(p.slides))) for p in patients] for patients in passes]
+        in_memory = all(case in self._kept for each in cases for case in each)
+        batches = map(self._load, cases) if in_memory else self._ahead(cases)
         for _ in passes:
             began = time.perf_counter()
             pyramid = next(batches).to(self.device)
@@ -57,22 +68,25 @@ class Feeder:
             yield pyramid
             self.waited_seconds += pyramid.fetch_seconds
 
-    def _ahead(self, passes: Iterable[Sequence[Patient]]) -> Iterator[Pyramid]:
+    def _ahead(self, passes: Iterable[Sequence[_Case]]) -> Iterator[Pyramid]:
         with ThreadPoolExecutor(1, "load") as thread:
             loading = None
-            for patients in passes:
-                loaded, loading = loading, thread.submit(self._load, patients)
+            for cases in passes:
+                loaded, loading = loading, thread.submit(self._load, cases)
                 if loaded:
                     yield loaded.result()
             if loading:
                 yield loading.result()
 
-    def _load(self, patients: Sequence[Patient]) -> Pyramid:
+    def _load(self, cases: Sequence[_Case]) -> Pyramid:
         parts = [
-            self._kept.get(p.id) or Pyramid.load(self.store, p.slides, self.magnification) for p in patients
+            self._kept.get(case) or Pyramid.load(self.store, case[0], self.magnification, case[1])
+            for case in cases
         ]
         if self._keeps:
-            self._kept.update(zip((patient.id for patient in patients), parts, strict=True))
+            self._kept.update(
+                (case, part) for case, part in zip(cases, parts, strict=True) if not any(case[1])
+            )
         pyramid = Pyramid.join(parts)
         return pyramid.pin_memory() if self.device.type == "cuda" else pyramid
 

@@ -122,7 +122,7 @@ class Trainer:
             self.feeder.passes([patients[i] for i in part.tolist()])
             for part in order.split(self.schedule.batch_size)
         ]
-        batches = self.feeder.stream([each for passes in updates for each in passes])
+        batches = self.feeder.stream([each for passes in updates for each in passes], augment=True)
         self.model.train()
         total, seen = torch.zeros((), device=self.feeder.device), 0
         for passes in updates:

@@ -4,8 +4,8 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +56,13 @@ def make_folds(patients: Sequence[Patient], count: int = 5, seed: int = 0) -> li
         Fold(tuple(patients[i].id for i in train), tuple(patients[i].id for i in test))
         for train, test in stratified_splits(patients, count, seed, bool(groups))
     ]
+
+
+def without_kin(fold: Fold, marks: Mapping[str, set[str]]) -> Fold:
+    """Take out of training whoever shares a mark, such as a slide's contents, with a held-out patient."""
+    held_out = {mark for patient in fold.test + fold.validation for mark in marks[patient]}
+    kin = tuple(patient for patient in fold.train if marks[patient] & held_out)
+    return replace(fold, train=tuple(p for p in fold.train if p not in kin), overlap=fold.overlap + kin)
 
 
 def hold_out_validation(training: list[Patient], seed: int) -> tuple[list[Patient], list[Patient]]:

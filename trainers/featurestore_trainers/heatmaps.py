@@ -35,7 +35,7 @@ class LevelAttention:
     magnification: float
     uv: np.ndarray
     xy: np.ndarray
-    side_px: float
+    size_px: np.ndarray
     weights: np.ndarray
     selected: np.ndarray
 
@@ -43,7 +43,7 @@ class LevelAttention:
     def outlines(self) -> np.ndarray:
         """(n, 5, 2): each patch's closed ring in level-0 pixels."""
         return np.asarray(
-            self.xy[:, None] + round(self.side_px) * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+            self.xy[:, None] + self.size_px * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
         )
 
 
@@ -65,7 +65,7 @@ class SlideAttention:
         return _scaled(totals)
 
     def geojson(self) -> dict[str, Any]:
-        """One detection a patch, in level-0 pixels."""
+        """One detection a patch, in level-0 pixels from the scanned area's corner, as QuPath counts."""
         features = [
             {
                 "type": "Feature",
@@ -83,7 +83,7 @@ class SlideAttention:
             }
             for level, heats in zip(self.levels, self.heat(), strict=True)
             for ring, weight, heat, chosen in zip(
-                level.outlines.tolist(),
+                (level.outlines - (self.record.bounds_px[:2] or 0)).tolist(),
                 level.weights.tolist(),
                 heats.tolist(),
                 level.selected.tolist(),
@@ -138,14 +138,15 @@ class SlideAttention:
         return figure
 
     def _backdrop(self, axes: Axes, title: str, width: float, height: float, grey: bool = True) -> None:
+        left, top, right, bottom = self.record.bounds_px or (0, 0, width, height)
         if self.record.thumbnail:
             picture = PIL.Image.open(io.BytesIO(self.record.thumbnail), formats=["JPEG"])
             axes.imshow(
-                picture.convert("L").convert("RGB") if grey else picture, extent=(0, width, height, 0)
+                picture.convert("L").convert("RGB") if grey else picture, extent=(left, right, bottom, top)
             )
         elif not grey:
             axes.text(0.5, 0.5, "Imported features have no thumbnail", ha="center", transform=axes.transAxes)
-        axes.set(xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[], aspect="equal")
+        axes.set(xlim=(left, right), ylim=(bottom, top), xticks=[], yticks=[], aspect=1 / self.record.aspect)
         axes.set_title(title, fontsize=10)
         axes.spines[:].set_color("lightgrey")
 
@@ -154,7 +155,7 @@ def slide_attention(
     run: Run, store: Store, slide: str, fold: int | None = None, device: str = "auto"
 ) -> SlideAttention:
     """By default from the fold that held the slide out, or else from all folds."""
-    run.require_recipe(store.recipe)
+    store = run.as_trained(store)
     stored_levels = store.magnifications(slide)
     if store.records[slide].base_footprint_px is None:
         raise FeatureStoreError(
@@ -189,8 +190,10 @@ def _mean_attention(store: Store, slide: str, outputs: list[Output]) -> list[Lev
     for level, by_key in sorted(weights.items()):
         bag = store.read(slide, level, uv=list(by_key))
         chosen = np.array([key in selected[level] for key in by_key])
-        side_px = store.footprint_px(slide, level)
-        levels.append(LevelAttention(level, bag.uv, bag.xy, side_px, np.array(list(by_key.values())), chosen))
+        size_px = np.rint(
+            store.footprint_px(slide, level) * np.array([1, store.records[slide].aspect])
+        ).astype(int)
+        levels.append(LevelAttention(level, bag.uv, bag.xy, size_px, np.array(list(by_key.values())), chosen))
     return levels
 
 

@@ -75,14 +75,16 @@ class Pyramid:
     source: PatchSource
     top: Bags
     case_of_slide: tuple[int, ...]
+    view_of_slide: tuple[int, ...]
     fetch_seconds: float = 0.0
 
     @staticmethod
-    def load(source: PatchSource, case: Case, magnification: float) -> "Pyramid":
+    def load(source: PatchSource, case: Case, magnification: float, views: Sequence[int] = ()) -> "Pyramid":
+        """`views` has one for each of the case's slides. The default is the plain one."""
         slides = (case,) if isinstance(case, str) else tuple(case)
         nothing = torch.empty(0, dtype=torch.int64)
         empty = Bags(torch.empty(0, source.recipe.width), nothing.view(0, 2), nothing, nothing, 1, slides, 0)
-        pyramid = Pyramid(source, empty, (0,) * len(slides))
+        pyramid = Pyramid(source, empty, (0,) * len(slides), tuple(views) or (0,) * len(slides))
         return replace(pyramid, top=pyramid._fetch({}, magnification, whole_cases={0})[0])
 
     @staticmethod
@@ -93,7 +95,8 @@ class Pyramid:
             for part, before in zip(parts, cases_before, strict=False)
             for case in part.case_of_slide
         ]
-        return Pyramid(parts[0].source, Bags.join([part.top for part in parts]), tuple(owners))
+        views = tuple(view for part in parts for view in part.view_of_slide)
+        return Pyramid(parts[0].source, Bags.join([part.top for part in parts]), tuple(owners), views)
 
     def to(self, device: torch.device | str) -> "Pyramid":
         return replace(self, top=self.top.to(device))
@@ -139,7 +142,7 @@ class Pyramid:
         if not requests:
             nothing: dict[str, Any] = {name: getattr(self.top, name)[:0] for name in _TENSORS}
             return replace(self.top, magnification=magnification, **nothing), nothing["slide"]
-        found = self.source.lookup(requests, magnification, missing="skip")
+        found = self.source.lookup(requests, magnification, "skip", [self.view_of_slide[n] for n in numbers])
         slides = np.array(numbers)[found.request]
         bags = replace(
             self.top,
@@ -152,17 +155,30 @@ class Pyramid:
         return bags, torch.from_numpy(np.concatenate(ancestors)[found.asked])
 
 
-class PyramidDataset(Dataset[tuple[Pyramid, int]]):
-    """Items are (pyramid, case number), with the patches at `magnification` as the top."""
+def draw_views(augmented: int, slides: int) -> tuple[int, ...]:
+    """For each slide, the plain view or one of the augmented, by torch's random numbers."""
+    return tuple(torch.randint(augmented + 1, (slides,)).tolist()) if augmented else (0,) * slides
 
-    def __init__(self, source: PatchSource, cases: Sequence[Case], magnification: float) -> None:
-        self.source, self.cases, self.magnification = source, list(cases), magnification
+
+class PyramidDataset(Dataset[tuple[Pyramid, int]]):
+    """Items are (pyramid, case number), with the patches at `magnification` as the top.
+
+    With `augment`, each slide comes in one of the set's views, drawn afresh each time.
+    """
+
+    def __init__(
+        self, source: PatchSource, cases: Sequence[Case], magnification: float, augment: bool = False
+    ) -> None:
+        self.source, self.magnification = source, magnification
+        self.cases = [(case,) if isinstance(case, str) else tuple(case) for case in cases]
+        self._augmented_views = source.recipe.views if augment else 0
 
     def __len__(self) -> int:
         return len(self.cases)
 
     def __getitem__(self, number: int) -> tuple[Pyramid, int]:
-        return Pyramid.load(self.source, self.cases[number], self.magnification), number
+        views = draw_views(self._augmented_views, len(self.cases[number]))
+        return Pyramid.load(self.source, self.cases[number], self.magnification, views), number
 
     @staticmethod
     def collate(items: Sequence[tuple[Any, int]]) -> tuple[Any, Tensor]:
@@ -180,8 +196,7 @@ class BagDataset(PyramidDataset):
     """Items are (bags, case number): every patch of one level, with its coordinates."""
 
     def __getitem__(self, number: int) -> tuple[Bags, int]:  # type: ignore[override]
-        for slide in [case] if isinstance(case := self.cases[number], str) else case:
-            self.source.keys(
-                slide, self.magnification
-            )  # A level that is absent is an error, not an empty bag.
+        # A level that is absent is an error, not an empty bag.
+        for slide in self.cases[number]:
+            self.source.keys(slide, self.magnification)
         return super().__getitem__(number)[0].top, number

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from featurestore import (
     FeatureStoreError,
+    PatchFilter,
     Store,
     UsageError,
     base_magnification,
@@ -70,12 +71,14 @@ def plan_models(
 def unusable_slides(store: Store, level_sets: Sequence[Sequence[float]]) -> dict[str, str]:
     """Slides that one of the models could not read, so that all models see one cohort."""
     unusable: dict[str, str] = {}
+    is_filtered = store.patch_filter != PatchFilter()
     for slide, record in store.records.items():
-        lacking = [levels for levels in level_sets if not set(levels) & set(record.magnifications)]
         if record.status != "done":
             unusable[slide] = f"{record.status} in the set"
-        elif lacking:
-            unusable[slide] = f"no patches at {format_levels(lacking[0])}"
+            continue
+        held = store.magnifications(slide) if is_filtered else record.magnifications
+        if lacking := [levels for levels in level_sets if not set(levels) & set(held)]:
+            unusable[slide] = f"no patches at {format_levels(lacking[0])}" + " pass the filter" * is_filtered
     return unusable
 
 
@@ -98,6 +101,10 @@ def check_learnable(patients: Sequence[Patient], folds: Sequence[Fold], is_survi
         seen = {strata[patient] for patient in fold.train}
         if not fold.test:
             raise FeatureStoreError(f"Fold {number} has no test patients. Lower --folds.")
+        if not seen:
+            raise FeatureStoreError(
+                f"Fold {number} has no patient to train on whose slides are not also tested."
+            )
         if is_survival and "event" not in seen:
             raise FeatureStoreError(f"Fold {number} has no event to train on. Check --event and --censored.")
         if not is_survival and len(seen) < 2:

@@ -59,9 +59,10 @@ class Ensemble:
     @torch.no_grad()
     def outputs(self, source: PatchSource, slides: Sequence[str]) -> list[Output]:
         first = self.models[0]
-        return first.ensemble(
-            self.models, Pyramid.load(source, slides, first.magnifications[0]).to(self.device)
-        )
+        pyramid = Pyramid.load(source, slides, first.magnifications[0])
+        if len(first.magnifications) == 1 and not len(pyramid.top):
+            raise SlideError(f"No patch of {', '.join(slides)} passes the run's filter.")
+        return first.ensemble(self.models, pyramid.to(self.device))
 
     def scores(self, outputs: Sequence[Output]) -> np.ndarray:
         each = [
@@ -85,12 +86,13 @@ def predict(
     """Predict for a store, or for slide files and folders. `file_options` are those of `open_slide_files`."""
     ensemble, settings, result = Ensemble(run, fold, device), run.settings, Predictions()
     with _opened(run, slides, device, file_options) as (source, fingerprints, unusable):
+        owners = slides.patients if isinstance(slides, Store) else {}
         if labels is None:
-            cohort, report = _unlabelled_cohort(run, fingerprints, unusable), []
+            cohort, report = _unlabelled_cohort(run, fingerprints, unusable, owners), []
             report += describe_left_out(cohort.slides_left_out, "slides")
         else:
-            table = read_labels(labels, _columns_like_run(run, columns or LabelColumns()))
-            cohort = match_cohort(table.patients, fingerprints, settings.slide_rule, unusable)
+            table = read_labels(labels, _columns_like_run(run, columns or LabelColumns()), owners)
+            cohort = match_cohort(table.patients, fingerprints, settings.slide_rule, unusable, owners)
             cohort = replace(cohort, patients=_in_run_classes(run, cohort.patients, table.is_survival))
             report = table.describe() + cohort.describe()
         if verbose and report:
@@ -126,19 +128,31 @@ def _opened(
     """The source, every slide with its fingerprint if known, and the slides that cannot be used."""
     levels = run.settings.magnifications
     if isinstance(slides, Store):
-        run.require_recipe(slides.recipe)
+        slides = run.as_trained(slides)
         fingerprints = {slide: record.fingerprint for slide, record in slides.records.items()}
         yield slides, fingerprints, unusable_slides(slides, [levels])
         return
     from featurestore.ingest import open_slide_files
 
-    with open_slide_files(slides, run.settings.recipe, levels, device=device, **file_options) as files:
-        yield files, dict.fromkeys(files.slides), {}
+    with open_slide_files(
+        slides,
+        run.settings.recipe,
+        levels,
+        patch_filter=run.settings.patch_filter,
+        device=device,
+        **file_options,
+    ) as files:
+        yield files, dict.fromkeys(files.paths), {}
 
 
-def _unlabelled_cohort(run: Run, slides: Iterable[str], unusable: Mapping[str, str]) -> Cohort:
-    """Slides are pooled by barcode, or as they were in the run."""
-    owners = {slide: patient.id for patient in run.settings.patients for slide in patient.slides}
+def _unlabelled_cohort(
+    run: Run, slides: Iterable[str], unusable: Mapping[str, str], stated: Mapping[str, str]
+) -> Cohort:
+    """Slides are pooled as they were in the run, by their stated patient, or by barcode."""
+    owners = {
+        **stated,
+        **{slide: patient.id for patient in run.settings.patients for slide in patient.slides},
+    }
     by_patient: dict[str, list[str]] = defaultdict(list)
     for slide in sorted(slides):
         by_patient[owners.get(slide) or barcode_patient(slide) or slide].append(slide)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from featurestore import FeatureStoreError, NotFoundError, Recipe, Store, list_sets, open_store
+from featurestore import FeatureStoreError, NotFoundError, PatchFilter, Recipe, Store, list_sets, open_store
 
 from .cohort import SlideRule
 from .folds import Fold
@@ -42,6 +42,8 @@ class RunSettings(BaseModel):
     patients: list[Patient]
     fingerprints: list[str]
     folds: list[Fold]
+    patch_filter: PatchFilter = PatchFilter()
+    draws_views: bool = False
 
 
 class FoldResult(BaseModel):
@@ -106,14 +108,15 @@ class Run:
         location = location or self.settings.store
         if feature_set is None and self.settings.feature_set in list_sets(location):
             feature_set = self.settings.feature_set
-        store = open_store(location, feature_set)
-        self.require_recipe(store.recipe)
-        return store
+        return self.as_trained(open_store(location, feature_set))
 
-    def require_recipe(self, recipe: Recipe) -> None:
-        self.settings.recipe.require_same(
-            recipe, f"The run {self.folder}", "Embed the slides as it was trained."
+    def as_trained(self, store: Store) -> Store:
+        """The set under this run's patch filter, provided that it has this run's recipe."""
+        self.settings.recipe.plain.require_same(
+            store.recipe.plain, f"The run {self.folder}", "Embed the slides as it was trained."
         )
+        bounds = self.settings.patch_filter
+        return store if bounds == PatchFilter() else store.filtered(**vars(bounds))
 
     def new_model(self, bin_edges: tuple[float, ...]) -> "Model":
         from .models import model_class

@@ -25,7 +25,7 @@ from featurestore import (
 from .cohort import SlideRule, match_cohort
 from .feeding import Feeder
 from .fitting import History, Trainer, logits_of, seed_torch, standardize
-from .folds import hold_out_validation, make_folds, read_splits
+from .folds import hold_out_validation, make_folds, read_splits, without_kin
 from .labels import LabelColumns, read_labels
 from .objectives import Survival
 from .planning import check_learnable, describe_skipped_levels, plan_models, unusable_slides
@@ -47,6 +47,7 @@ def train(
     magnifications: Sequence[float] | None = None,
     slide_rule: SlideRule | None = None,
     standardize: bool = True,
+    views: bool = True,
     seed: int = 0,
     device: str = "auto",
     verbose: bool = True,
@@ -69,11 +70,11 @@ def train(
         say(f"Note     Resuming on version {store.version} of the set. For later changes, use another --out")
     chosen_device = torch.device(choose_device(device))
 
-    table = read_labels(labels, columns)
+    table = read_labels(labels, columns, store.patients)
     say(*table.describe())
     plans = plan_models(names, store, table.is_survival, options or {}, magnifications)
     unusable = unusable_slides(store, [plan.magnifications for plan in plans])
-    cohort = match_cohort(table.patients, store.records, slide_rule, unusable)
+    cohort = match_cohort(table.patients, store.records, slide_rule, unusable, store.patients)
     if splits:
         partition = read_splits(splits, cohort.patients)
         listed = {patient for fold in partition for patient in fold.train + fold.validation + fold.test}
@@ -83,10 +84,23 @@ def train(
     say(*cohort.describe())
     if not splits:
         partition = make_folds(cohort.patients, 5 if folds is None else folds, seed)
+    marks = {
+        patient.id: {
+            mark
+            for s in patient.slides
+            for mark in (store.records[s].fingerprint, store.patients.get(s))
+            if mark
+        }
+        for patient in cohort.patients
+    }
+    partition = [without_kin(fold, marks) for fold in partition]
     say(f"Folds    {len(partition)}, testing {', '.join(str(len(f.test)) for f in partition)} patients")
     if any(fold.overlap for fold in partition):
         counts = ", ".join(str(len(fold.overlap)) for fold in partition)
-        say(f"Overlap  The splits put patients on both sides. Not trained on, by fold: {counts}")
+        say(
+            "Overlap  Some patients, or copies of their slides, are on both sides. Not trained on, by "
+            f"fold: {counts}"
+        )
     check_learnable(cohort.patients, partition, table.is_survival)
 
     runs = []
@@ -109,6 +123,8 @@ def train(
             patients=cohort.patients,
             fingerprints=sorted(filter(None, (store.records[slide].fingerprint for slide in slides))),
             folds=partition,
+            patch_filter=store.patch_filter,
+            draws_views=views and store.recipe.views > 0,
         )
         runs.append(_begin(folders[plan.name], settings))
     if not store.pin():
@@ -118,7 +134,9 @@ def train(
         say(f"Model    {run.settings.model} on {store.name} at {format_levels(levels)}, on {chosen_device}")
         say(*describe_skipped_levels(store, cohort.patients, levels))
         with _repeatable(chosen_device):
-            _train_folds(run, Feeder(store, cohort.patients, levels, chosen_device), verbose)
+            _train_folds(
+                run, Feeder(store, cohort.patients, levels, chosen_device, run.settings.draws_views), verbose
+            )
         write_results(run)
     return runs
 
@@ -129,7 +147,7 @@ def _as_first_opened(store: Store, folders: list[Path]) -> Store:
         if (folder / "run.json").is_file():
             begun = Run(folder).settings
             if (begun.store, begun.feature_set) == (str(store.location), store.name):
-                return Store(store.location, store.name, begun.store_version)
+                return Store(store.location, store.name, begun.store_version, patch_filter=store.patch_filter)
     return store
 
 

@@ -3,9 +3,9 @@
 import operator
 import re
 
-from featurestore import FeatureStoreError, Sheet, UsageError, nearest_names
+from featurestore import FeatureStoreError, Sheet, UsageError, as_number, is_missing, nearest_names
 
-from .values import as_number, class_key, is_missing, read_numbers
+from .values import class_key, read_numbers
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 

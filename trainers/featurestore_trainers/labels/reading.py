@@ -2,11 +2,11 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from featurestore import FeatureStoreError, Sheet, plain_name, read_sheet, slide_id
+from featurestore import FeatureStoreError, Sheet, loose_id, plain_name, read_sheet, slide_id
 
 from .conditions import parse_condition, rows_meeting
 from .patients import SLIDE_SEPARATOR, LabelColumns, Labels, Patient, barcode_patient
@@ -20,11 +20,19 @@ _EITHER_COLUMNS = ("id", "sample_id", "sample", "barcode")
 Value = TypeVar("Value")
 
 
-def read_labels(path: str | os.PathLike[str], columns: LabelColumns | None = None) -> Labels:
-    """Read CSV, TSV, zipped or gzipped text, Parquet or a workbook, keyed by slide or by patient."""
+def read_labels(
+    path: str | os.PathLike[str],
+    columns: LabelColumns | None = None,
+    patients: Mapping[str, str] | None = None,
+) -> Labels:
+    """Read CSV, TSV, zipped or gzipped text, Parquet or a workbook, keyed by slide or by patient.
+
+    `patients` gives slides their patients where the table does not, as `store.patients` does.
+    """
+    known = {loose_id(slide): patient for slide, patient in (patients or {}).items()}
     columns = columns or LabelColumns()
     sheet = _open(Path(path), columns)
-    keyed_by, ids, slides = _identify(sheet, columns)
+    keyed_by, ids, slides = _identify(sheet, columns, known)
     blank: list[None] = [None] * len(ids)
     outcomes = None if columns.target else read_outcomes(sheet, columns, ids)
     classes = read_classes(sheet, sheet.column(columns.target)) if columns.target else blank
@@ -40,7 +48,7 @@ def read_labels(path: str | os.PathLike[str], columns: LabelColumns | None = Non
         elif row not in secondary:
             rows_of[patient_id].append(row)
 
-    patients = []
+    kept = []
     for patient_id, rows in sorted(rows_of.items()):
         reason = None
         for condition, met in conditions.items():
@@ -60,14 +68,14 @@ def read_labels(path: str | os.PathLike[str], columns: LabelColumns | None = Non
         if reason := reason or excluded or _what_is_lacking(patient, columns):
             left_out[reason].append(patient_id)
         else:
-            patients.append(patient)
+            kept.append(patient)
     understood = (
         outcomes.understood
         if outcomes
         else f"classes from {sheet.header[sheet.column(columns.target or '')]}"
     )
     events = sum(any(outcomes.events[row] for row in rows) for rows in rows_of.values()) if outcomes else 0
-    return Labels(f"{understood}; {keyed_by}", bool(outcomes), patients, dict(left_out), len(rows_of), events)
+    return Labels(f"{understood}; {keyed_by}", bool(outcomes), kept, dict(left_out), len(rows_of), events)
 
 
 def _open(path: Path, columns: LabelColumns) -> Sheet:
@@ -91,7 +99,9 @@ def _open(path: Path, columns: LabelColumns) -> Sheet:
     return sheet
 
 
-def _identify(sheet: Sheet, columns: LabelColumns) -> tuple[str, list[str], list[list[str]]]:
+def _identify(
+    sheet: Sheet, columns: LabelColumns, known: Mapping[str, str]
+) -> tuple[str, list[str], list[list[str]]]:
     """A description, each row's patient, and each row's slides."""
     patient = sheet.column(columns.patient) if columns.patient else sheet.find(*_PATIENT_COLUMNS)
     slide = sheet.column(columns.slide) if columns.slide else sheet.find(*_SLIDE_COLUMNS)
@@ -104,6 +114,7 @@ def _identify(sheet: Sheet, columns: LabelColumns) -> tuple[str, list[str], list
         listed = [] if slide is None else cells[slide].split(SLIDE_SEPARATOR)
         names = [table_slide_id(name) for name in listed if name.strip()]
         name = cells[patient] if patient is not None else ""
+        name = name or next((known[each] for each in map(loose_id, names) if each in known), "")
         # Under a patient column, a blank may be a merged cell, and guessing could split a patient.
         if names and not name and (patient is None or barcode_patient(names[0])):
             name = names[0]

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from featurestore import FeatureStoreError, Sheet, UsageError, read_sheet
+from featurestore import FeatureStoreError, Sheet, UsageError, is_missing, read_sheet
 
 from .patients import LabelColumns
-from .values import is_missing, read_events, read_numbers
+from .values import read_events, read_numbers
 
 # GDC's `case_id` is a UUID, so its barcode columns come first.
 GDC_PATIENT_COLUMNS = ("cases.submitter_id", "case_submitter_id", "submitter_id")

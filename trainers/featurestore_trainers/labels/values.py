@@ -5,12 +5,8 @@ import re
 from collections import Counter, defaultdict
 from unicodedata import normalize
 
-from featurestore import Sheet, plain_name
+from featurestore import Sheet, as_number, is_missing, plain_name
 
-_MISSING = re.compile(
-    r"|na|n/a|#n/a|nan|null|<na>|-+|\.|\?|unknown|not (reported|available|applicable)|\[.*\]", re.I
-)
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I)
 _FLAGS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
 _OUTCOMES = {
     **dict.fromkeys(
@@ -18,16 +14,6 @@ _OUTCOMES = {
     ),
     **dict.fromkeys(["alive", "living", "censored", "diseasefree", "aliveordeadtumorfree"], False),
 }
-
-
-def is_missing(text: str) -> bool:
-    return _MISSING.fullmatch(text) is not None
-
-
-def as_number(text: str) -> float | None:
-    """A plain number, with either decimal mark."""
-    text = normalize("NFKC", text).replace(",", ".")
-    return float(text) if _NUMBER.fullmatch(text) else None
 
 
 def read_numbers(sheet: Sheet, column: int) -> list[float | None]:

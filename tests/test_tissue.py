@@ -1,0 +1,140 @@
+"""The tissue rule, on sections composed from real tiles and on real overviews."""
+
+import cv2
+import numpy as np
+import pytest
+from skimage.color import hed2rgb, rgb2hed
+
+from compose import Palette
+from featurestore import open_store
+from featurestore.ingest import draw_tissue, write_slide
+from featurestore.ingest.masks import TissueMask
+from featurestore.ingest.pixels import sharpness
+from featurestore.ingest.tissue import find_tissue
+from spoiling import PENS, faded, inked
+
+MIN_IOU = 0.9
+
+
+@pytest.fixture(scope="module")
+def section(data):
+    """At 8 µm a pixel, with its truth: a resection, a needle core and microarray spots."""
+    palette, layout = Palette(20), np.zeros((128, 160), np.uint8)
+    cv2.ellipse(layout, (52, 60), (40, 48), 20, 0, 360, 1, -1)
+    cv2.line(layout, (105, 10), (150, 60), 1, 6)
+    for centre in [(u, v) for u in (115, 130, 145) for v in (85, 100, 115)]:
+        cv2.circle(layout, centre, 4, 1, -1)
+    tiles = layout * np.random.default_rng(0).integers(1, len(palette.tiles), layout.shape)
+    return palette.shrunk(16)[tiles].swapaxes(1, 2).reshape(128 * 9, 160 * 9, 3), np.kron(
+        layout, np.ones((9, 9))
+    ) > 0
+
+
+def patch_iou(image, truth):
+    found, true = (
+        set(map(tuple, TissueMask(pixels, 20).keys(20).tolist()))
+        for pixels in (find_tissue(image), truth * np.uint8(255))
+    )
+    return len(found & true) / len(found | true)
+
+
+def padded(image):
+    image = image.copy()
+    image[:, :90] = image[-70:] = 0
+    return image
+
+
+def shadowed(image):
+    shade = 1 - np.exp(-np.arange(image.shape[0]) / 60)[:, None, None] * (0.45, 0.47, 0.53)
+    image = (image * shade).astype(np.uint8)
+    return cv2.rectangle(image, (25, 25), (image.shape[1] - 25, image.shape[0] - 25), (70, 70, 75), 3)
+
+
+def as_ihc(image):
+    """Haematoxylin as the counterstain, and DAB where there was eosin."""
+    return (255 * hed2rgb(rgb2hed(image)[..., [0, 2, 1]] * (0.5, 0, 1))).astype(np.uint8)
+
+
+CHANGES = {
+    "clean": np.copy,
+    "a quarter of the stain": lambda image: faded(image, 0.25),
+    "black padding": padded,
+    "shadow and coverslip": shadowed,
+    "IHC": as_ihc,
+    "yellowed glass": lambda image: (image * (1, 0.97, 0.88)).astype(np.uint8),
+    "blur": lambda image: cv2.GaussianBlur(image, (0, 0), 1),
+    "pale beside dark": lambda image: np.hstack([image[:, :880], faded(image[:, 880:], 0.2)]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_tissue_is_found_whatever_surrounds_it(section, change):
+    image, truth = section
+    assert patch_iou(CHANGES[change](image), truth) >= MIN_IOU
+
+
+@pytest.mark.parametrize("stain", [1, 0.25])
+@pytest.mark.parametrize("pen", PENS)
+def test_ink_is_not_tissue(section, pen, stain):
+    image, truth = section
+    image, ink = inked(faded(image, stain), PENS[pen], width_px=45, seed=1)
+    assert patch_iou(image, truth & ~ink) >= MIN_IOU
+    assert (find_tissue(image)[ink] == 128).mean() > 0.9
+
+
+def test_padding_is_not_ink(section):
+    assert (find_tissue(padded(section[0])) == 128).mean() < 0.002
+
+
+def test_flat_colours_dark_and_barely_pink_are_tissue():
+    image = np.full((240, 320, 3), 245, np.uint8)
+    cv2.circle(image, (80, 120), 60, (110, 40, 130), -1)
+    cv2.circle(image, (240, 120), 60, (243, 230, 239), -1)
+    assert patch_iou(image, image[..., 1] < 245) >= MIN_IOU
+
+
+@pytest.mark.parametrize("name", ["no-tissue", "no-tissue-line", "no-tissue-green-pen"])
+def test_real_glass_and_ink_hold_no_tissue(data, name):
+    image = cv2.imread(data / f"overviews/no-tissue/{name}.png", cv2.IMREAD_COLOR_RGB)
+    assert not len(TissueMask(find_tissue(image), 20).keys(20))
+
+
+def test_in_real_overviews_plain_ink_is_dropped_and_plain_stain_kept(data):
+    paths = list((data / "overviews").glob("*.*"))
+    for path in paths:
+        image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+        tissue, (red, green, blue) = find_tissue(image) == 255, np.moveaxis(image.astype(int), 2, 0)
+        ink = (blue - red > 110) | (green - red > 50) | (image.max(2) < 35)
+        stain = (red - green > 20) & (blue - green > 20) & (green > 110)
+        assert (
+            tissue[stain].mean() > 0.85 and (tissue & ink).sum() <= 0.05 * ink.sum() + 0.002 * tissue.sum()
+        ), path
+    assert len(paths) > 20
+
+
+def test_sharpness_tells_blur_from_paleness(data):
+    tiles = Palette(20).tiles[1::40]
+    sharp, pale = ([sharpness(faded(tile, stain)) for tile in tiles] for stain in (1, 0.25))
+    blurred = [sharpness(cv2.GaussianBlur(tile, (0, 0), 3)) for tile in tiles]
+    assert min(sharp) > 0.2 > max(blurred) and min(pale) > 0.2
+
+
+def test_reads_filter_on_ink_and_sharpness(ingest, fs, tmp_path):
+    image = draw_tissue(4096, 2048, seed=0)
+    image[:, :1536] = cv2.GaussianBlur(image[:, :1536], (0, 0), 6)
+    image[:, 2690:2944] = PENS["blue"]
+    ingest(write_slide(tmp_path / "s.svs", image), tmp_path / "store", magnifications=[10, 20])
+    store = open_store(tmp_path / "store")
+    bag = store.read("s", 20)
+    middle = bag.uv[:, 1] == 4
+    assert bag.uv[middle & (bag.ink > 0.3), 0].tolist() == [10, 11]
+    clean = store.filtered(max_ink=0.1, min_sharpness=0.2)
+    kept = clean.read("s", 20)
+    assert {u for u, v in kept.uv.tolist() if v == 4} == {6, 7, 8, 9, 12, 13}
+    assert np.array_equal(kept.features, store.read("s", 20, uv=kept.uv).features)
+    assert clean.scan(magnification=20).read_all().num_rows == len(kept)
+    assert len(clean.children("s", 10, [(5, 2)])) == 0
+    query = fs(
+        "query", "s", "-m", 20, "--max-ink", 0.1, "--min-sharpness", 0.2, "--store", tmp_path / "store"
+    )
+    assert f"of {len(kept)} patches" in query.stdout
