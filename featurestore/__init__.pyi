@@ -16,6 +16,9 @@ from .grid import base_magnification as base_magnification
 from .grid import child_keys as child_keys
 from .grid import format_levels as format_levels
 from .grid import octaves as octaves
+from .indexing import build_index as build_index
+from .names import barcode_patient as barcode_patient
+from .names import barcode_site as barcode_site
 from .names import loose_id as loose_id
 from .names import slide_id as slide_id
 from .progress import progress_bar as progress_bar

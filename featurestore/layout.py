@@ -21,6 +21,7 @@ class Extent:
     fragment: LanceFragment
     start: int
     count: int
+    has_deletions: bool = False
 
     def read(self, columns: list[str] | None) -> lance.LanceScanner:
         return self.fragment.scanner(columns=columns, offset=self.start, limit=self.count, batch_readahead=2)
@@ -43,13 +44,14 @@ def place_slides(table: lance.LanceDataset) -> dict[str, Placement]:
 
     for fragment in table.get_fragments():
         described = fragment.metadata
+        has_deletions = described.deletion_file is not None
         if "slide" in described.metadata:
-            extent = Extent(fragment, 0, described.num_rows)
+            extent = Extent(fragment, 0, described.num_rows, has_deletions)
             add(described.metadata["slide"], described.metadata["revision"], extent)
             continue
         owners = fragment.to_table(columns=["slide", "revision"])
         for slide, start, count in slide_runs(owners["slide"].combine_chunks()):
-            add(slide, owners["revision"][start].as_py(), Extent(fragment, start, count))
+            add(slide, owners["revision"][start].as_py(), Extent(fragment, start, count, has_deletions))
     return placements
 
 

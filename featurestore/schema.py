@@ -17,6 +17,7 @@ RECIPE_KEY = b"featurestore.recipe"
 IMAGE_COLUMNS = ("thumbnail", "mask")
 MEASURE_COLUMNS = ("tissue", "ink", "sharpness")
 MASK_GLASS, MASK_INK, MASK_TISSUE = 0, 128, 255
+MASK_PX_PER_PATCH = 16
 
 
 def feature_column(view: int) -> str:

@@ -1,8 +1,7 @@
 """Reading one version of one feature set."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +11,19 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from cachetools import LRUCache
 from numpy.typing import ArrayLike, NDArray
 
-from . import catalog, tables
+from . import catalog, searching, tables
 from .bags import Bag, Children, Lookup, PatchFilter
-from .errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
+from .errors import NotFoundError, UsageError, nearest_names
 from .grid import Keys, as_keys, child_keys, format_levels, z_order
-from .layout import LevelIndex, Placement, index_levels, place_slides
-from .locations import Location, brief, store_root
-from .pages import FeatureReader
+from .layout import LevelIndex, Placement
+from .locations import Location, store_root
+from .names import slide_id
+from .rows import Rows
 from .schema import MEASURE_COLUMNS, SLIDES_SCHEMA, SlideRecord, new_revision, patch_batch, patch_schema
 from .threads import batched
 
-INDEX_CACHE_BYTES = 768 << 20
 PIN_PREFIX = "run-on-"
 _PICTURES_PER_READ = 128
 
@@ -60,12 +58,7 @@ class Store:
             self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE, catalog_version)
         except NotFoundError:  # Records name their revision, so a later `slides` serves as well.
             self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE)
-        self._columns: list[str] = self.table.schema.names
-        self._features = FeatureReader(self.table, self.recipe, isinstance(self.location, Path))
-        self._indexes: LRUCache[str, dict[float, LevelIndex]] = LRUCache(
-            INDEX_CACHE_BYTES, lambda levels: sum(level.size_bytes for level in levels.values())
-        )
-        self._index_lock = threading.Lock()
+        self.rows = Rows(self.table, self.recipe, isinstance(self.location, Path), self.patch_filter)
         self._identity = new_revision()
         _OPEN_STORES[self._identity] = self
 
@@ -85,16 +78,15 @@ class Store:
         patch_filter = PatchFilter(min_tissue, max_ink, min_sharpness)
         if patch_filter == self.patch_filter:
             return self
-        if patch_filter != PatchFilter() and not (self.recipe.tissue_rule and "ink" in self._columns):
+        if patch_filter != PatchFilter() and not (self.recipe.tissue_rule and "ink" in self.rows.columns):
             raise NotFoundError(
                 f"The set {self.name!r} has no ink and sharpness to filter on. Ingest the slides."
             )
         return Store(self.location, self.name, self.version, self.catalog.version, patch_filter)
 
-    @cached_property
+    @property
     def placements(self) -> dict[str, Placement]:
-        with self._reading():
-            return place_slides(self.table)
+        return self.rows.placements
 
     @cached_property
     def records(self) -> dict[str, SlideRecord]:
@@ -136,6 +128,10 @@ class Store:
             records = [self.records[slide] for slide in batch]
             images = self._from_catalog(catalog.read_images, [record.revision for record in records])
             yield from (replace(record, **images.get(record.revision, {})) for record in records)
+
+    def slide_named(self, name: str) -> str:
+        """The id of the slide with this id or file name."""
+        return name if name in self.records else slide_id(Path(name).name)
 
     def magnifications(self, slide: str) -> list[float]:
         return list(self._index(slide))
@@ -267,6 +263,19 @@ class Store:
         schema = pa.schema([self.table.schema.field(name) for name in names], self.table.schema.metadata)
         return pa.RecordBatchReader.from_batches(schema, batches())
 
+    def patch_at(self, slide: str, magnification: float, x: float, y: float) -> tuple[str, float, int, int]:
+        """The key of the patch that holds a point in level-0 pixels."""
+        keys = self.keys(slide, magnification)[self._overlapping(slide, magnification, (x, y, 1e-3, 1e-3))]
+        if not len(keys):
+            raise NotFoundError(
+                f"{slide} has no patch at ({x:g}, {y:g}) at {magnification:g}×: background is not stored."
+            )
+        return slide, magnification, int(keys[0, 0]), int(keys[0, 1])
+
+    # Each takes the store first, and so serves as a method.
+    search = searching.search
+    similar_slides = searching.similar_slides
+
     def pin(self) -> bool:
         """Keep this version from `fs gc`. False where the store is read-only."""
         tag = f"{PIN_PREFIX}{self.version}"
@@ -277,7 +286,7 @@ class Store:
     def _from_catalog(self, read: Callable[[Any, Any], Any], key: object) -> Any:
         with suppress(OSError, pa.ArrowInvalid):
             return read(self.catalog, key)
-        with self._reading():  # `fs gc` may have merged its files.
+        with self.rows.reading():  # `fs gc` may have merged its files.
             return read(tables.open_table(self.location, tables.SLIDES_TABLE), key)
 
     def _gather(self, parts: list[tuple[str, LevelIndex, Any]], view: int | Sequence[int]) -> _BagFields:
@@ -287,13 +296,9 @@ class Store:
                 f"The set {self.name!r} has views 0 to {self.recipe.views}, not {view}. `fs ingest "
                 "--views` makes more."
             )
-        with self._reading():
-            features = self._features.read(
-                [
-                    (self.placements[s], level.rows[at], v)
-                    for (s, level, at), v in zip(parts, views, strict=True)
-                ]
-            )
+        features = self.rows.features(
+            [(s, level.rows[at], v) for (s, level, at), v in zip(parts, views, strict=True)]
+        )
         uvxy = np.concatenate([level.uvxy[at] for _, level, at in parts], dtype=np.int64)
         tissue, ink, sharpness = np.concatenate([level.measures[at] for _, level, at in parts]).T
         return features, uvxy[:, :2], uvxy[:, 2:], tissue, ink, sharpness
@@ -313,30 +318,14 @@ class Store:
         return self.placements[slide]
 
     def _index(self, slide: str) -> dict[float, LevelIndex]:
-        with self._index_lock:
-            levels = self._indexes.get(slide)
-        if levels is None:
-            with self._reading():
-                levels = index_levels(self._placement(slide), self._columns, self.patch_filter)
-            with self._index_lock:
-                self._indexes[slide] = levels
-        return levels
+        self._placement(slide)
+        return self.rows.levels(slide)
 
     def _level(self, slide: str, magnification: float) -> LevelIndex:
         levels = self._index(slide)
         if magnification not in levels:
             raise _no_such_level(slide, magnification, levels)
         return levels[magnification]
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, pa.ArrowInvalid) as error:
-            raise FeatureStoreError(
-                f"Cannot read version {self.version} of {self.table.uri}. Its files are damaged, or were "
-                f"cleaned up after it was opened ({brief(error)}). See `fs verify`."
-            ) from error
 
     def _no_such_slide(self, slide: str) -> NotFoundError:
         if record := self.records.get(slide):

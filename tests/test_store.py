@@ -109,7 +109,7 @@ def test_cold_reads_on_threads_give_the_same(filled, monkeypatch):
 def test_reads_that_cross_pages_equal_lances_own(tmp_path):
     rng = np.random.default_rng(0)
     store = store_of(tmp_path, {"big": random_levels(rng, 2048, 14000, 300)}, 2048)
-    assert len(store._features._pages_of(store.table.get_fragments()[0], 0).first_rows) > 1
+    assert len(store.rows._features._pages_of(store.table.get_fragments()[0], 0).first_rows) > 1
     by_lance = feature_matrix(store.table.to_table(filter="magnification = 20"))
     assert np.array_equal(store.read("big", 20).features, by_lance)
     rows = rng.integers(len(by_lance), size=300)

@@ -8,7 +8,7 @@ import typer
 
 from featurestore import FeatureStoreError, UsageError
 
-from . import demo, ingest, interop, maintain, query, results, train
+from . import demo, explore, ingest, interop, maintain, query, results, train
 
 # Commands import what they need when they run, so that --help is instant.
 app = typer.Typer(
@@ -24,6 +24,9 @@ for command in (
     ingest.encoders,
     query.status,
     query.query,
+    explore.search,
+    explore.index,
+    explore.report,
     maintain.remove,
     maintain.verify,
     maintain.gc,

@@ -12,6 +12,13 @@ DEFAULT_STORE = "fs-store"
 StoreOption = Annotated[
     str, Option("--store", envvar="FS_STORE", metavar="DIR", help="A folder, or s3://BUCKET/PREFIX.")
 ]
+RunStoreOption = Annotated[
+    str | None,
+    Option("--store", envvar="FS_STORE", metavar="DIR", help="Default: a run's own store, or else fs-store."),
+]
+EncoderOption = Annotated[
+    str | None, Option(metavar="NAME", help="As at ingest, if it was a folder or a module of your own.")
+]
 SetOption = Annotated[
     str | None, Option("--set", metavar="SET", help="The feature set, if there are several.")
 ]

@@ -109,8 +109,7 @@ def query(
     levels = parse_numbers(magnifications, "--magnification", "10,20") if magnifications else None
     box = parse_numbers(region, "--region", "0,0,4096,4096", count=4) if region else None
     opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
-    if slide not in opened.placements:
-        slide = featurestore.slide_id(slide)
+    slide = opened.slide_named(slide)
     rows = opened.read_table(slide, levels, (box[0], box[1], box[2], box[3]) if box else None)
     patches = counted(len(rows), "patch", "patches")
     if output:

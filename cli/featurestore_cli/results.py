@@ -3,7 +3,7 @@
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -13,20 +13,22 @@ import featurestore_trainers as trainers
 from featurestore import UsageError
 
 from .option_groups import label_options, with_options
-from .options import DeviceOption, ForceMppOption, JsonOption, MppOption, SetOption, WeightsOption
+from .options import (
+    DeviceOption,
+    EncoderOption,
+    ForceMppOption,
+    JsonOption,
+    MppOption,
+    RunStoreOption,
+    SetOption,
+    WeightsOption,
+)
 from .output import counted, format_table, print_json
 
 if TYPE_CHECKING:
     from featurestore_trainers import Standing
 
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="A folder that `fs train` wrote.")]
-RunStoreOption = Annotated[
-    str | None,
-    Option(
-        "--store", envvar="FS_STORE", metavar="DIR", help="Default: the store that the run was trained on."
-    ),
-]
-_METRIC_NAMES = {"auc": "AUC", "c_index": "c-index"}
 
 
 @with_options(columns=label_options)
@@ -48,9 +50,7 @@ def predict(
     fold: Annotated[int | None, Option(help="Use this fold's model instead of all.")] = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
-    encoder: Annotated[
-        str | None, Option(metavar="NAME", help="As at ingest, if it was a folder or a module of your own.")
-    ] = None,
+    encoder: EncoderOption = None,
     weights: WeightsOption = None,
     mpp: MppOption = None,
     force_mpp: ForceMppOption = False,
@@ -88,7 +88,7 @@ def predict(
             print(f"The run trained on {seen} of them. They are marked seen_in_training, and not scored.")
         if result.metrics:
             scored = counted(result.metrics["patients"], "new patient")
-            print(f"On {scored}: {describe_metrics(result.metrics)}.")
+            print(f"On {scored}: {trainers.describe_metrics(result.metrics)}.")
         for patient, reason in result.failed.items():
             print(f"failed  {patient}: {reason}")
     if result.failed:
@@ -118,7 +118,7 @@ def heatmap(
     """Draw where a model looked, and write it as GeoJSON for QuPath."""
     trained = trainers.Run(run)
     opened = trained.open_store(store, feature_set)
-    slide = slide if slide in opened.placements else featurestore.slide_id(slide)
+    slide = opened.slide_named(slide)
     attention = trainers.slide_attention(trained, opened, slide, fold, device)
     picture = output or run / "heatmaps"
     if picture.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
@@ -169,39 +169,8 @@ def print_standings(standings: list["Standing"]) -> None:
     print(_format_standings(standings, markdown=False))
 
 
-def describe_metrics(metrics: dict[str, Any]) -> str:
-    parts = [f"{_METRIC_NAMES[metrics['metric']]} {_spread(metrics['mean'], metrics['std'])}"]
-    if metrics["ci95"] and metrics["mean"] is not None:
-        parts[0] += f" (95% CI {_interval(metrics['ci95'])})"
-    if metrics["mean"] is not None and (undefined := metrics["folds"].count(None)):
-        parts[0] += f", undefined in {counted(undefined, 'fold')}"
-    others = {"accuracy": "accuracy", "f1": "F1"}
-    return ", ".join(
-        parts + [f"{name} {metrics[key]['mean']:.3f}" for key, name in others.items() if key in metrics]
-    )
-
-
 def _format_standings(standings: list["Standing"], markdown: bool) -> str:
-    metric = " or ".join(sorted({_METRIC_NAMES[standing.metric] for standing in standings}))
-    rows = [
-        [
-            re.sub(r"[\\`*_|<>\[\]&]", r"\\\g<0>", each.run) if markdown else each.run,
-            each.model,
-            _spread(each.mean, each.std),
-            _interval(each.ci95),
-            ""
-            if each.difference is None
-            else f"{each.difference:+.3f} ({_interval(each.difference_ci95, '+')})",
-        ]
-        for each in standings
-    ]
-    headers = ["run", "model", f"{metric} ± SD of folds", "95% CI", "against the best (95% CI)"]
+    headers, rows = trainers.standings_table(standings)
+    for row in rows if markdown else ():
+        row[0] = re.sub(r"[\\`*_|<>\[\]&]", r"\\\g<0>", row[0])
     return format_table(rows, headers, markdown)
-
-
-def _spread(mean: float | None, std: float | None) -> str:
-    return "undefined" if mean is None else f"{mean:.3f}" + ("" if std is None else f" ± {std:.3f}")
-
-
-def _interval(bounds: list[float] | None, sign: str = "") -> str:
-    return f"{bounds[0]:{sign}.3f} to {bounds[1]:{sign}.3f}" if bounds else "undefined"

@@ -14,7 +14,7 @@ from featurestore import UsageError
 from .option_groups import filter_options, label_options, with_options
 from .options import DEFAULT_STORE, DeviceOption, JsonOption, SetOption, StoreOption, parse_numbers
 from .output import print_json, print_rows
-from .results import describe_metrics, print_standings
+from .results import print_standings
 
 
 @with_options(columns=label_options)
@@ -125,7 +125,7 @@ def train(
     if as_json:
         print_json(runs[0].metrics if len(runs) == 1 else [run.metrics for run in runs])
     elif len(runs) == 1:
-        print(f"{runs[0].settings.model}: {describe_metrics(runs[0].metrics)}. Saved in {out}.")
+        print(f"{runs[0].settings.model}: {trainers.describe_metrics(runs[0].metrics)}. Saved in {out}.")
     else:
         print_standings(trainers.compare(run.folder for run in runs))
 

@@ -1,6 +1,8 @@
 from .custom import CustomEncoder as CustomEncoder
 from .estimating import Estimate as Estimate
 from .estimating import estimate as estimate
+from .images import embed_image as embed_image
+from .images import patch_images as patch_images
 from .on_demand import open_slide_files as open_slide_files
 from .planning import plan_ingest as plan_ingest
 from .presets import PRESETS as PRESETS

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..grid import Keys, SlideGrid, child_keys, octaves, z_sorted
-from ..schema import MASK_GLASS, MASK_INK, MASK_TISSUE
+from ..schema import MASK_GLASS, MASK_INK, MASK_PX_PER_PATCH, MASK_TISSUE
 from .overview import TISSUE_DOWNSAMPLE, Overview
 from .pixels import resize
 from .slide import Slide
@@ -19,7 +19,6 @@ from .tissue import find_tissue
 from .user_masks import UserMasks, draw_user_mask
 
 MIN_TISSUE = 0.1
-MASK_PX_PER_PATCH = 16
 
 
 @dataclass(frozen=True)

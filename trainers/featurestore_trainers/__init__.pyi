@@ -4,6 +4,7 @@ from .cohort import match_cohort as match_cohort
 from .comparison import Standing as Standing
 from .comparison import compare as compare
 from .comparison import plot_comparison as plot_comparison
+from .comparison import standings_table as standings_table
 from .comparison import write_comparison as write_comparison
 from .folds import Fold as Fold
 from .folds import make_folds as make_folds
@@ -19,9 +20,12 @@ from .loaders import BagDataset as BagDataset
 from .loaders import Bags as Bags
 from .loaders import Pyramid as Pyramid
 from .loaders import PyramidDataset as PyramidDataset
+from .metrics import describe_metrics as describe_metrics
 from .models import MODELS as MODELS
 from .models import model_class as model_class
 from .prediction import predict as predict
+from .reporting import report_runs as report_runs
 from .runs import Run as Run
 from .segments import Segments as Segments
+from .slide_labels import label_slides as label_slides
 from .training import train as train

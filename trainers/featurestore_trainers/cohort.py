@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from featurestore import FeatureStoreError, loose_id
+from featurestore import FeatureStoreError, barcode_patient, loose_id
 
-from .labels.patients import Patient, barcode_patient, describe_left_out, describe_strata
+from .labels.patients import Patient, describe_left_out, describe_strata
 
 _TCGA_SAMPLE = re.compile(r"TCGA-\w\w-\w{4}-(\d\d)[A-Z]?(?:-\w+-([A-Z]{2}))?", re.IGNORECASE)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from featurestore import FeatureStoreError, write_csv
 
-from .metrics import percentile_interval, resampled_means
+from .metrics import METRIC_NAMES, describe_interval, describe_spread, percentile_interval, resampled_means
 from .runs import Run
 
 if TYPE_CHECKING:
@@ -29,14 +29,19 @@ class Standing:
     difference_ci95: list[float] | None
 
 
-def compare(folders: Iterable[str | os.PathLike[str]], paired: bool = True) -> list[Standing]:
-    """Best first, each paired with the best. A folder that holds several runs stands for all of them."""
+def compare(folders: Iterable[str | os.PathLike[str]], paired: bool | None = True) -> list[Standing]:
+    """Best first, each paired with the best. A folder that holds several runs stands for all of them.
+
+    With `paired=None`, they are paired if they can be.
+    """
     found = [
         sorted(p.parent for p in Path(folder).glob("*/run.json")) or [Path(folder)] for folder in folders
     ]
     runs = [Run(folder) for folder in dict.fromkeys(folder for group in found for folder in group)]
     runs.sort(key=lambda run: -(run.metrics["mean"] or 0))
     best = runs[0]
+    if paired is None:
+        paired = all(_tested(run) == _tested(best) for run in runs)
     for run in runs[1:]:
         if paired and _tested(run) != _tested(best):
             raise FeatureStoreError(
@@ -63,6 +68,24 @@ def compare(folders: Iterable[str | os.PathLike[str]], paired: bool = True) -> l
     return standings
 
 
+def standings_table(standings: list[Standing]) -> tuple[list[str], list[list[str]]]:
+    """Headers and rows, as text."""
+    metric = " or ".join(sorted({METRIC_NAMES[standing.metric] for standing in standings}))
+    rows = [
+        [
+            each.run,
+            each.model,
+            describe_spread(each.mean, each.std),
+            describe_interval(each.ci95),
+            ""
+            if each.difference is None
+            else f"{each.difference:+.3f} ({describe_interval(each.difference_ci95, '+')})",
+        ]
+        for each in standings
+    ]
+    return ["run", "model", f"{metric} ± SD of folds", "95% CI", "against the best (95% CI)"], rows
+
+
 def write_comparison(standings: list[Standing], path: Path) -> None:
     header = "run model metric mean std ci_low ci_high difference difference_low difference_high"
     undefined = None, None
@@ -83,9 +106,9 @@ def write_comparison(standings: list[Standing], path: Path) -> None:
 
 
 def plot_comparison(standings: list[Standing]) -> "Figure":
-    from .plots import literal, new_axes
+    from featurestore.reports import literal, new_axes
 
-    metrics = " or ".join(sorted({{"auc": "AUC", "c_index": "c-index"}[each.metric] for each in standings}))
+    metrics = " or ".join(sorted({METRIC_NAMES[each.metric] for each in standings}))
     figure, axes = new_axes(
         "", f"Mean {metrics} over folds, with 95% interval", "", (6.5, 1.2 + 0.36 * len(standings))
     )

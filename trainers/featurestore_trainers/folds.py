@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from featurestore import FeatureStoreError, NotFoundError, UsageError, loose_id, read_sheet
+from featurestore import FeatureStoreError, NotFoundError, UsageError, barcode_patient, loose_id, read_sheet
 
-from .labels.patients import Patient, barcode_patient
+from .labels.patients import Patient
 from .labels.reading import table_slide_id
 
 _ROLES = ("train", "val", "test")

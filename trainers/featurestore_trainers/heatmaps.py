@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
 
 from featurestore import FeatureStoreError, SlideRecord, Store
+from featurestore.reports import SlideCanvas, literal
 
 from .models.base import Output
-from .plots import literal
 from .prediction import Ensemble
 from .runs import Run
 
@@ -50,8 +50,9 @@ class LevelAttention:
 @dataclass(frozen=True)
 class SlideAttention:
     record: SlideRecord
-    caption: str
+    scores: np.ndarray
     levels: list[LevelAttention]
+    caption: str = ""
 
     def heat(self) -> list[np.ndarray]:
         """Per level, from 0 to 1. A patch adds its weight, halved at each level down, to its ancestors'."""
@@ -92,9 +93,32 @@ class SlideAttention:
         ]
         return {"type": "FeatureCollection", "features": features}
 
+    def top_keys(self, count: int) -> list[tuple[float, int, int]]:
+        """The patches of the finest level that the model weighed most."""
+        level = self.levels[-1]
+        return [(level.magnification, u, v) for u, v in level.uv[np.argsort(-level.weights)[:count]].tolist()]
+
+    def overlay(self, side_px: int) -> np.ndarray:
+        """The heat over the grey thumbnail.
+
+        Finer patches replace coarser ones, so that colours can be read.
+        """
+        canvas = SlideCanvas(self.record, side_px, self._reach())
+        picture, heat = canvas.greyed(), np.full(canvas.picture.shape[:2], np.nan)
+        for level, heats in zip(self.levels, self.heat(), strict=True):
+            canvas.paint(heat, level.xy, level.size_px, heats)
+        seen = np.isfinite(heat)
+        colours = _COLOURS(_scaled([heat[seen]])[0], bytes=True)[:, :3]
+        picture[seen] = _OPACITY * colours + (1 - _OPACITY) * picture[seen]
+        return picture
+
+    def _reach(self) -> tuple[float, float]:
+        right, bottom = np.concatenate([level.xy + level.size_px for level in self.levels]).max(0).tolist()
+        return right, bottom
+
     def figure(self) -> Figure:
         """The slide beside its heat and, for a top-down model, each level's patches and choices below."""
-        ends = np.concatenate([level.outlines[:, 2] for level in self.levels]).max(0)
+        ends = self._reach()
         width, height = self.record.width_px or ends[0], self.record.height_px or ends[1]
         aspect, count = float(np.clip(height / width, 0.3, 1.3)), len(self.levels)
         rows = [5.4 * aspect, 11.6 / max(count, 3) * aspect][: 1 + (count > 1)]
@@ -106,21 +130,8 @@ class SlideAttention:
         self._backdrop(
             overlay, "Attention" if count == 1 else "Importance, summed over levels", width, height
         )
-        # Finer patches replace coarser ones instead of blending, so colours can be read off the bar.
-        scale = 1024 / max(width, height)
-        canvas = np.full((round(height * scale) + 1, round(width * scale) + 1), np.nan)
-        for level, heats in zip(self.levels, self.heat(), strict=True):
-            for (left, top, right, bottom), heat in zip(
-                np.rint(level.outlines[:, [0, 2]].reshape(-1, 4) * scale).astype(int).tolist(),
-                heats,
-                strict=True,
-            ):
-                canvas[top : max(bottom, top + 1), left : max(right, left + 1)] = heat
-        canvas[np.isfinite(canvas)] = _scaled([canvas[np.isfinite(canvas)]])[0]
-        extent = (0, canvas.shape[1] / scale, canvas.shape[0] / scale, 0)
-        overlay.imshow(
-            canvas, _COLOURS, vmin=0, vmax=1, alpha=_OPACITY, extent=extent, interpolation="nearest"
-        )
+        left, top, right, bottom = self.record.bounds_px or (0, 0, width, height)
+        overlay.imshow(self.overlay(1024), extent=(left, right, bottom, top), aspect=1 / self.record.aspect)
         bar = figure.colorbar(ScalarMappable(cmap=_COLOURS), ax=overlay, shrink=0.6, ticks=[0, 1])
         bar.set_ticklabels(["low", "high"])
         if count > 1:
@@ -157,25 +168,30 @@ def slide_attention(
     """By default from the fold that held the slide out, or else from all folds."""
     store = run.as_trained(store)
     stored_levels = store.magnifications(slide)
-    if store.records[slide].base_footprint_px is None:
-        raise FeatureStoreError(
-            f"The set {store.name!r} does not place {slide}'s patches in the slide's pixels. Import "
-            "files that have coordinates; STAMP's and PATHS's also need --mpp."
-        )
     if not set(run.settings.magnifications) & set(stored_levels):
         store.keys(slide, run.settings.magnifications[0])  # Raises, listing the levels that the slide has.
     owner = next((patient.id for patient in run.settings.patients if slide in patient.slides), None)
     held_out_by = [number for number, each in enumerate(run.settings.folds) if owner in each.test]
     fold = next(iter(held_out_by), None) if fold is None else fold
-    ensemble = Ensemble(run, fold, device)
-    outputs = ensemble.outputs(store, [slide])
-    scores, classes = ensemble.scores(outputs), run.settings.classes
+    attention = attention_of(Ensemble(run, fold, device), store, store.record(slide))
+    scores, classes = attention.scores, run.settings.classes
     called = (
         f"{classes[int(scores.argmax())]} (p = {scores.max():.2f})" if classes else f"risk {scores[0]:.2f}"
     )
     models = "all folds" if fold is None else f"fold {fold}" + ", held out" * (fold in held_out_by)
     caption = f"{slide}: {run.settings.model} predicts {called}; {models}"
-    return SlideAttention(store.record(slide), caption, _mean_attention(store, slide, outputs))
+    return replace(attention, caption=caption)
+
+
+def attention_of(ensemble: Ensemble, store: Store, record: SlideRecord) -> SlideAttention:
+    slide = record.slide
+    if store.records[slide].base_footprint_px is None:
+        raise FeatureStoreError(
+            f"The set {store.name!r} does not place {slide}'s patches in the slide's pixels. Import "
+            "files that have coordinates; STAMP's and PATHS's also need --mpp."
+        )
+    outputs = ensemble.outputs(store, [slide])
+    return SlideAttention(record, ensemble.scores(outputs), _mean_attention(store, slide, outputs))
 
 
 def _mean_attention(store: Store, slide: str, outputs: list[Output]) -> list[LevelAttention]:

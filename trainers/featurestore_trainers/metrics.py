@@ -8,6 +8,7 @@ from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 from .labels import Patient
 
+METRIC_NAMES = {"auc": "AUC", "c_index": "c-index"}
 _RESAMPLES = 2000
 _PAIR_BLOCK = 1024
 _RISK_TIE = 1e-8
@@ -118,3 +119,23 @@ def _spread(values: list[float | None]) -> dict[str, Any]:
         "std": float(np.std(defined, ddof=1)) if len(defined) > 1 else None,
         "folds": values,
     }
+
+
+def describe_metrics(metrics: dict[str, Any]) -> str:
+    parts = [f"{METRIC_NAMES[metrics['metric']]} {describe_spread(metrics['mean'], metrics['std'])}"]
+    if metrics["ci95"] and metrics["mean"] is not None:
+        parts[0] += f" (95% CI {describe_interval(metrics['ci95'])})"
+    if metrics["mean"] is not None and (undefined := metrics["folds"].count(None)):
+        parts[0] += f", undefined in {undefined} of the folds"
+    others = {"accuracy": "accuracy", "f1": "F1"}
+    return ", ".join(
+        parts + [f"{name} {metrics[key]['mean']:.3f}" for key, name in others.items() if key in metrics]
+    )
+
+
+def describe_spread(mean: float | None, std: float | None) -> str:
+    return "undefined" if mean is None else f"{mean:.3f}" + ("" if std is None else f" ± {std:.3f}")
+
+
+def describe_interval(bounds: list[float] | None, sign: str = "") -> str:
+    return f"{bounds[0]:{sign}.3f} to {bounds[1]:{sign}.3f}" if bounds else "undefined"

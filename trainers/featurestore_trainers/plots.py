@@ -1,33 +1,17 @@
-"""Plots of runs. Without pyplot they need no screen, and change no global state."""
+"""Plots of runs."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
+from featurestore.reports import literal, new_axes
+
 from .metrics import Scored
 
 _MAX_CURVES = 10
-
-
-def literal(text: str) -> str:
-    """Users' text, kept from being read as TeX."""
-    return text.replace("$", r"\$")
-
-
-def new_axes(title: str, across: str, up: str, size: tuple[float, float] = (5.5, 4.2)) -> tuple[Figure, Axes]:
-    figure = Figure(size, layout="constrained")
-    axes = figure.add_subplot(title=title, xlabel=across, ylabel=up)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def save(figure: Figure, path: Path) -> None:
-    figure.savefig(path, dpi=130)
 
 
 def losses(histories: Sequence[dict[str, list[float]]]) -> Figure:

@@ -17,6 +17,7 @@ from featurestore import (
     PatchSource,
     SlideError,
     Store,
+    barcode_patient,
     choose_device,
     loose_id,
     progress_bar,
@@ -25,7 +26,7 @@ from featurestore import (
 
 from .cohort import Cohort, match_cohort
 from .labels import LabelColumns, Patient, read_labels
-from .labels.patients import SLIDE_SEPARATOR, barcode_patient, describe_left_out
+from .labels.patients import SLIDE_SEPARATOR, describe_left_out
 from .labels.values import class_key
 from .loaders import Pyramid
 from .metrics import summarise

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from featurestore import write_csv, write_json
 
@@ -27,6 +28,15 @@ def score_columns(
     return rows
 
 
+def run_plots(run: Run) -> dict[str, Figure]:
+    classes, folds = run.settings.classes, run.out_of_fold()
+    figures = (
+        {"roc": plots.roc_curves(folds, classes)} if classes else {"kaplan-meier": plots.kaplan_meier(folds)}
+    )
+    histories = [run.fold_result(number).history for number in range(len(folds))]
+    return figures | ({"loss": plots.losses(histories)} if histories[0]["train_loss"] else {})
+
+
 def write_results(run: Run) -> None:
     """metrics.json comes last, as it marks the run finished."""
     classes, folds = run.settings.classes, run.out_of_fold()
@@ -43,11 +53,6 @@ def write_results(run: Run) -> None:
         for patient in getattr(fold, role)
     ]
     write_csv(run.folder / "folds.csv", ["fold", "patient", "role"], roles)
-    histories = [run.fold_result(number).history for number in range(len(folds))]
-    if histories[0]["train_loss"]:
-        plots.save(plots.losses(histories), run.folder / "loss.png")
-    if classes:
-        plots.save(plots.roc_curves(folds, classes), run.folder / "roc.png")
-    else:
-        plots.save(plots.kaplan_meier(folds), run.folder / "kaplan-meier.png")
+    for name, figure in run_plots(run).items():
+        figure.savefig(run.folder / f"{name}.png", dpi=130)
     write_json(run.folder / "metrics.json", {"model": run.settings.model, **summarise(folds, classes)})

@@ -1,20 +1,13 @@
 """What is asked of a label table, and what comes of it."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from featurestore import UsageError, write_csv
+from featurestore import UsageError, barcode_patient, write_csv
 
-_BARCODE = re.compile(r"(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}|C3[LN]-\d{5})(?![A-Z0-9])", re.IGNORECASE)
 SLIDE_SEPARATOR = "|"
-
-
-def barcode_patient(slide: str) -> str | None:
-    """The patient that a TCGA or CPTAC id names."""
-    return match[1].upper() if (match := _BARCODE.match(slide)) else None
 
 
 @dataclass(frozen=True)

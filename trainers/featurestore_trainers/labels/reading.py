@@ -6,10 +6,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from featurestore import FeatureStoreError, Sheet, loose_id, plain_name, read_sheet, slide_id
+from featurestore import (
+    FeatureStoreError,
+    Sheet,
+    barcode_patient,
+    barcode_site,
+    loose_id,
+    plain_name,
+    read_sheet,
+    slide_id,
+)
 
 from .conditions import parse_condition, rows_meeting
-from .patients import SLIDE_SEPARATOR, LabelColumns, Labels, Patient, barcode_patient
+from .patients import SLIDE_SEPARATOR, LabelColumns, Labels, Patient
 from .sources import GDC_PATIENT_COLUMNS, read_outcomes, secondary_diagnoses
 from .values import read_classes
 
@@ -31,8 +40,8 @@ def read_labels(
     """
     known = {loose_id(slide): patient for slide, patient in (patients or {}).items()}
     columns = columns or LabelColumns()
-    sheet = _open(Path(path), columns)
-    keyed_by, ids, slides = _identify(sheet, columns, known)
+    sheet = open_table(Path(path), columns)
+    keyed_by, ids, slides = identify_rows(sheet, columns, known)
     blank: list[None] = [None] * len(ids)
     outcomes = None if columns.target else read_outcomes(sheet, columns, ids)
     classes = read_classes(sheet, sheet.column(columns.target)) if columns.target else blank
@@ -78,7 +87,7 @@ def read_labels(
     return Labels(f"{understood}; {keyed_by}", bool(outcomes), kept, dict(left_out), len(rows_of), events)
 
 
-def _open(path: Path, columns: LabelColumns) -> Sheet:
+def open_table(path: Path, columns: LabelColumns) -> Sheet:
     given_ids = [name for name in (columns.patient, columns.slide) if name]
     id_names = set(map(plain_name, given_ids or _PATIENT_COLUMNS + _SLIDE_COLUMNS + _EITHER_COLUMNS))
     asked = [columns.target, columns.time, columns.event, columns.censored, columns.group_by]
@@ -99,7 +108,7 @@ def _open(path: Path, columns: LabelColumns) -> Sheet:
     return sheet
 
 
-def _identify(
+def identify_rows(
     sheet: Sheet, columns: LabelColumns, known: Mapping[str, str]
 ) -> tuple[str, list[str], list[list[str]]]:
     """A description, each row's patient, and each row's slides."""
@@ -144,7 +153,7 @@ def table_slide_id(text: str) -> str:
 
 def _read_groups(sheet: Sheet, name: str, ids: list[str]) -> Sequence[str | None]:
     if name.casefold() == "site" and sheet.find(name) is None:
-        sites = [each[5:7] if each.startswith("TCGA-") else None for each in ids]
+        sites = list(map(barcode_site, ids))
         if any(sites):
             return sites
     return read_classes(sheet, sheet.column(name))

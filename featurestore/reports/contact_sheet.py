@@ -1,0 +1,66 @@
+"""Stored patches as pictures."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..errors import UsageError
+from ..grid import format_levels
+from ..searching import PatchKey
+from ..store import Store
+from .canvas import Picture, SlideCanvas
+from .figures import literal
+
+MAX_SHEET_PATCHES = 200
+_COLUMNS, _MAX_NAME_LENGTH = 6, 26
+
+
+def patch_pictures(
+    store: Store, slide: str, keys: Sequence[tuple[float, int, int]]
+) -> tuple[list[Picture], bool]:
+    """The real pixels and True; or, if the slide's file is out of reach, cuts of its thumbnail and False."""
+    from ..ingest import patch_images
+
+    if (real := patch_images(store.records[slide], store.recipe, keys)) is not None:
+        return real, True
+    record = store.record(slide)
+    if not record.thumbnail:
+        return [np.full((8, 8, 3), 235, np.uint8)] * len(keys), False
+    canvas, cuts = SlideCanvas(record, 1024), []
+    for level, u, v in keys:
+        size = store.footprint_px(slide, level) * np.array([1, record.aspect])
+        left, top, right, bottom = canvas.box(np.array([[u, v]]) * size, size)[0].tolist()
+        cuts.append(
+            np.pad(canvas.picture, [(0, bottom), (0, right), (0, 0)], constant_values=255)[
+                top:bottom, left:right
+            ]
+        )
+    return cuts, False
+
+
+def contact_sheet(store: Store, patches: Sequence[tuple[PatchKey, str]]) -> Figure:
+    """Each patch under its title."""
+    if not 1 <= len(patches) <= MAX_SHEET_PATCHES + 1:
+        raise UsageError(f"A contact sheet shows 1 to {MAX_SHEET_PATCHES} hits.")
+    pictures: dict[PatchKey, tuple[Picture, bool]] = {}
+    for slide in {key[0] for key, _ in patches}:
+        keys = [key for key, _ in patches if key[0] == slide]
+        own, is_real = patch_pictures(store, slide, [key[1:] for key in keys])
+        pictures |= {key: (picture, is_real) for key, picture in zip(keys, own, strict=True)}
+    columns = min(_COLUMNS, len(patches))
+    rows = math.ceil(len(patches) / columns)
+    figure = Figure((2 * columns, 2.5 * rows))
+    for number, (key, title) in enumerate(patches):
+        (slide, level, u, v), (picture, is_real), (row, column) = key, pictures[key], divmod(number, columns)
+        axes = figure.add_axes(
+            ((column + 0.04) / columns, 1 - (row + 0.84) / rows, 0.92 / columns, 0.736 / rows)
+        )
+        axes.imshow(picture)
+        axes.set_axis_off()
+        axes.set_title(title, fontsize=9, fontweight="bold", pad=3)
+        name = slide if len(slide) <= _MAX_NAME_LENGTH else slide[: _MAX_NAME_LENGTH - 1] + "…"
+        caption = f"{literal(name)}\n{format_levels([level])} ({u}, {v})" + ", no slide file" * (not is_real)
+        axes.text(0.5, -0.03, caption, ha="center", va="top", fontsize=7.5, transform=axes.transAxes)
+    return figure

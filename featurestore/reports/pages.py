@@ -1,0 +1,67 @@
+"""A page that opens from disk, with its pictures in a folder beside it."""
+
+import io
+import os
+import shutil
+import warnings
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from ..errors import FeatureStoreError
+from ..files import written_whole
+from .canvas import Picture
+
+_SIGNATURE = b'<meta name="generator" content="wsi-featurestore">'
+_PICTURES = "pictures"
+
+
+class Page:
+    """`package` holds further templates, in `templates/`. An earlier report in the folder is replaced."""
+
+    def __init__(self, folder: str | os.PathLike[str], package: str = __package__) -> None:
+        self.path, self._numbers = Path(folder, "index.html"), count()
+        pictures = self.path.with_name(_PICTURES)
+        if self.path.is_file() and _SIGNATURE in self.path.read_bytes()[:500]:
+            shutil.rmtree(pictures, ignore_errors=True)
+        elif taken := [
+            path for path in (self.path, pictures, self.path.with_name("slides.csv")) if path.exists()
+        ]:
+            raise FeatureStoreError(
+                f"{taken[0]} is not part of a report, and would be replaced. Choose another -o."
+            )
+        with written_whole(self.path) as partial:
+            partial.write_bytes(_SIGNATURE + b"This report is not finished.")
+        pictures.mkdir()
+        loader = ChoiceLoader([PackageLoader(package), PackageLoader(__package__)])
+        self._templates = Environment(
+            loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        )
+
+    def add_picture(self, picture: Picture) -> str:
+        """Its address. Files are numbered, since a slide's id can hold anything. Safe in threads."""
+        address = f"{_PICTURES}/{next(self._numbers)}.jpg"
+        jpeg = simplejpeg.encode_jpeg(np.ascontiguousarray(picture), 85, colorsubsampling="422")
+        (self.path.parent / address).write_bytes(jpeg)
+        return address
+
+    @staticmethod
+    def inline(figure: Figure) -> Markup:
+        """As SVG, in which matplotlib draws users' text as outlines."""
+        svg = io.StringIO()
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # A font lacks some scripts, and says so for each letter.
+            figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return Markup(svg.getvalue()[svg.getvalue().index("<svg") :])
+
+    def write(self, template: str, **values: Any) -> Path:
+        with written_whole(self.path) as partial:
+            partial.write_text(self._templates.get_template(template).render(values), "utf-8")
+        return self.path

@@ -1,0 +1,256 @@
+"""The patches most like a query, and the slides most like a slide, by cosine."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+from .errors import NotFoundError, UsageError
+from .grid import format_levels
+from .names import barcode_patient
+from .summaries import commonest_level, level_span, mean_feature
+
+if TYPE_CHECKING:
+    from .store import Store
+
+PatchKey = tuple[str, float, int, int]
+Exclusion = Literal["slide", "patient"] | None
+
+MAX_HITS = 10_000
+# Up to this many values, reading them all is about as quick as the index.
+MAX_EXACT_VALUES = 20_000_000
+_MAX_INDEXED_CANDIDATES = 50_000
+_PROBED_PARTITIONS = 32
+_HITS_SCHEMA = pa.schema(
+    [
+        ("slide", pa.string()),
+        ("magnification", pa.float64()),
+        *((n, pa.int32()) for n in "uvxy"),
+        ("score", pa.float64()),
+    ]
+)
+
+
+def search(
+    store: "Store",
+    query: PatchKey | ArrayLike | os.PathLike[str],
+    k: int = 10,
+    *,
+    magnification: float | Literal["all"] | None = None,
+    slides: Iterable[str] | None = None,
+    exclude: Exclusion = None,
+    per_slide: int | None = None,
+    exact: bool = False,
+) -> pa.Table:
+    """The k patches most like a key (slide, magnification, u, v), a vector or an image file, best first.
+
+    A key is sought at its own level unless `magnification` names another or "all", and `exclude` leaves out
+    its own slide or patient. `exact` ignores the index.
+    """
+    if not 1 <= k <= MAX_HITS or (per_slide is not None and per_slide < 1):
+        raise UsageError(f"-k runs from 1 to {MAX_HITS:,}, and --per-slide from 1.")
+    vector, own_slide, own_level = _resolve(store, query)
+    level = None if magnification == "all" else own_level if magnification is None else float(magnification)
+    chosen = _chosen_slides(store, slides, own_slide, exclude)
+    patches = {slide: _patch_count(store, slide, level) for slide in chosen}
+    if not (total := sum(patches.values())) and level is not None:
+        _require_level(store, level)
+    cap = min(k, per_slide or k)
+    reachable = min(k, sum(min(cap, count) for count in patches.values()))
+    exact = exact or total * store.recipe.width <= MAX_EXACT_VALUES or not store.table.has_index
+    # The index knows nothing of the selection, so it is asked for more in proportion.
+    count = (8 * k + 80) * (1 if exact else round(store.table.count_rows() / total))
+    hits: list[dict[str, Any]] = []
+    while len(hits) < reachable:
+        exact = exact or count > _MAX_INDEXED_CANDIDATES
+        addresses = _nearest(store, vector, count, chosen if exact else None, level)
+        hits = _ranked(store, vector, _shortlist(store, addresses, chosen, level, k, cap), k, cap)
+        if exact and len(addresses) < count:
+            break
+        count *= 8
+    return pa.Table.from_pylist(hits, _HITS_SCHEMA)
+
+
+def similar_slides(
+    store: "Store",
+    slide: str,
+    k: int = 10,
+    *,
+    magnification: float | None = None,
+    slides: Iterable[str] | None = None,
+    exclude: Exclusion = "slide",
+) -> pa.Table:
+    """The k other slides whose mean feature is most like this one's, best first."""
+    if k < 1:
+        raise UsageError("-k must be at least 1.")
+    own_levels, usual = store.magnifications(slide), commonest_level(store)
+    level = (
+        magnification
+        if magnification is not None
+        else usual
+        if usual in own_levels
+        else max(own_levels, default=usual)
+    )
+    if (vector := mean_feature(store, slide, level)) is None:
+        raise NotFoundError(f"{slide} has no level {level:g}×. Its levels: {format_levels(own_levels)}.")
+    means = {
+        other: mean_feature(store, other, level)
+        for other in sorted(_chosen_slides(store, slides, slide, exclude or "slide"))
+    }
+    scores = {
+        other: float(_cosines(mean[None], vector)[0]) for other, mean in means.items() if mean is not None
+    }
+    best = sorted(scores, key=lambda other: -scores[other])[:k]
+    return pa.table(
+        [best, [level] * len(best), [scores[other] for other in best]],
+        schema=pa.schema([_HITS_SCHEMA.field(name) for name in ("slide", "magnification", "score")]),
+    )
+
+
+def _resolve(store: "Store", query: Any) -> tuple[NDArray[np.float32], str | None, float | None]:
+    """The query's vector, and its slide and level if it is a stored patch."""
+    slide = level = None
+    if isinstance(query, tuple | list) and len(query) == 4 and isinstance(query[0], str):
+        slide, level, *uv = query
+        query = store.read(slide, level, uv=[uv]).features[0]
+    elif isinstance(query, str | os.PathLike):
+        from .ingest import embed_image
+
+        query = embed_image(query, store.recipe)
+    vector = np.asarray(query).squeeze()
+    if vector.shape != (store.recipe.width,) or vector.dtype.kind not in "fiu":
+        raise UsageError(f"A query vector has {store.recipe.width} numbers, as the set's features do.")
+    if not 0 < (length := np.linalg.norm(vector.astype(float))) < np.inf:
+        raise UsageError("A query vector must be finite, and not all zeros.")
+    return np.asarray(vector / length, np.float32), slide, level
+
+
+def _chosen_slides(
+    store: "Store", slides: Iterable[str] | None, own: str | None, exclude: Exclusion
+) -> set[str]:
+    chosen = set(store.placements if slides is None else [slides] if isinstance(slides, str) else slides)
+    for unknown in chosen - store.records.keys():
+        store.record(unknown)  # Raises, naming the nearest.
+    chosen &= store.placements.keys()
+    if exclude is None:
+        return chosen
+    if exclude not in ("slide", "patient") or own is None:
+        raise UsageError("--exclude is slide or patient, and needs a query that lies on a stored slide.")
+
+    def patient(slide: str) -> str | None:
+        return store.patients.get(slide) or barcode_patient(slide)
+
+    if exclude == "patient" and patient(own) is None:
+        raise NotFoundError(
+            f"{own}'s patient is unknown. Give --labels with a patient column, or use --exclude slide."
+        )
+    return {slide for slide in chosen - {own} if exclude == "slide" or patient(slide) != patient(own)}
+
+
+def _patch_count(store: "Store", slide: str, level: float | None) -> int:
+    record = store.records[slide]
+    return sum(n for m, n in zip(record.magnifications, record.patches, strict=True) if level in (None, m))
+
+
+def _require_level(store: "Store", level: float) -> None:
+    if level not in (
+        levels := sorted({m for record in store.records.values() for m in record.magnifications})
+    ):
+        raise NotFoundError(
+            f"The set {store.name!r} has no level {level:g}×. Its levels: {format_levels(levels)}."
+        )
+
+
+def _nearest(
+    store: "Store", vector: NDArray[Any], count: int, exact_on: Collection[str] | None, level: float | None
+) -> list[int]:
+    """Row addresses, nearest first: from the index and the rows added since, or exactly from some slides."""
+    nearest = {"column": "feature", "q": vector, "k": count, "metric": "cosine"}
+    options: dict[str, Any] = {}
+    if exact_on is None:
+        nearest["nprobes"] = _PROBED_PARTITIONS * (1 + count // 4000)
+    else:
+        nearest["use_index"] = False
+        extents = (extent for slide in exact_on for extent in store.placements[slide].extents)
+        fragments = {extent.fragment.fragment_id: extent.fragment for extent in extents}
+        condition = None if level is None else f"magnification = {level!r}"
+        options = {
+            "fragments": [fragments[n] for n in sorted(fragments)],
+            "filter": condition,
+            "prefilter": True,
+        }
+    with store.rows.reading():
+        found = store.table.scanner(["_distance"], nearest=nearest, with_row_id=True, **options).to_table()
+    return list(found.sort_by("_distance")["_rowid"].to_pylist())
+
+
+def _shortlist(
+    store: "Store", addresses: list[int], chosen: set[str], level: float | None, k: int, cap: int
+) -> dict[str, list[int]]:
+    """The rows worth scoring exactly, by slide: some spare ones beyond the first that meet the conditions."""
+    rows: dict[str, list[int]] = {}
+    usable = 0
+    for slide, row in _locate(store, addresses, chosen):
+        levels = store.records[slide].magnifications if level is None else [level]
+        if len(rows.get(slide, ())) < 5 * cap + 50 and any(
+            row in level_span(store, slide, m) for m in levels
+        ):
+            rows.setdefault(slide, []).append(row)
+            usable += len(rows[slide]) <= cap
+            if usable >= 5 * k + 50:
+                break
+    return rows
+
+
+def _locate(store: "Store", addresses: list[int], chosen: set[str]) -> Iterator[tuple[str, int]]:
+    """An address is a fragment's number and a row within it, counting any that were deleted."""
+    undeleted: dict[int, NDArray[Any]] = {}
+    for address in addresses:
+        number, offset = divmod(address, 1 << 32)
+        for slide in chosen.intersection(store.rows.slides_in_fragments[number]):
+            before = 0
+            for extent in store.placements[slide].extents:
+                if extent.fragment.fragment_id == number:
+                    if extent.has_deletions and number not in undeleted:
+                        undeleted[number] = extent.fragment.to_table([], with_row_id=True)[
+                            "_rowid"
+                        ].to_numpy()
+                    row = (
+                        int(undeleted[number].searchsorted(np.uint64(address)))
+                        if extent.has_deletions
+                        else offset
+                    )
+                    if 0 <= row - extent.start < extent.count:
+                        yield slide, before + row - extent.start
+                before += extent.count
+
+
+def _ranked(
+    store: "Store", vector: NDArray[Any], rows: dict[str, list[int]], k: int, cap: int
+) -> list[dict[str, Any]]:
+    owners = [(slide, row) for slide, own in rows.items() for row in own]
+    scores = _cosines(store.rows.features([(slide, np.array(own), 0) for slide, own in rows.items()]), vector)
+    hits: list[dict[str, Any]] = []
+    taken: Counter[str] = Counter()
+    for score, (slide, row) in sorted(
+        zip(scores.tolist(), owners, strict=True), key=lambda hit: (-hit[0], hit[1])
+    ):
+        if taken[slide] < cap and len(hits) < k:
+            taken[slide] += 1
+            for level, index in store.rows.levels(slide).items():
+                for keys in index.uvxy[index.rows == row].tolist():
+                    place = {
+                        name: value if value >= 0 else None for name, value in zip("uvxy", keys, strict=True)
+                    }
+                    hits.append({"slide": slide, "magnification": level, **place, "score": score})
+    return hits
+
+
+def _cosines(features: NDArray[Any], vector: NDArray[Any]) -> NDArray[Any]:
+    features = features.astype(np.float32)
+    lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(vector)
+    return np.asarray((features @ vector / lengths.clip(1e-30)).clip(-1, 1))
