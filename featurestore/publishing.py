@@ -20,7 +20,8 @@ _MAX_WAITING_BYTES = 256 << 20
 class IngestResult:
     """What an ingest or import did. `unchanged` slides needed nothing; `failed` gives each one's reason.
 
-    `stage_seconds` is how long the workers kept storage, decoding and the encoder fully busy.
+    `stage_seconds` is how long the workers kept storage, decoding and the encoder fully busy, during
+    the `embedding_seconds` between their start and their last slide.
     """
 
     store: str
@@ -33,6 +34,7 @@ class IngestResult:
     lost_patches: dict[str, int] = field(default_factory=dict)
     patches: int = 0
     seconds: float = 0.0
+    embedding_seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)
 
 

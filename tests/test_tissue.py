@@ -58,6 +58,7 @@ def as_ihc(image):
 CHANGES = {
     "clean": np.copy,
     "a quarter of the stain": lambda image: faded(image, 0.25),
+    "overstained": lambda image: faded(image, 1.5),
     "black padding": padded,
     "shadow and coverslip": shadowed,
     "IHC": as_ihc,

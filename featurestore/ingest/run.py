@@ -89,9 +89,11 @@ def _run(
         setup = Setup(engines, pickle.dumps(stores), lease_path, paths, is_remote=bool(address))
         with closing(Scheduler(pool, jobs, setup, workers, timeout_s, plan.say)) as scheduler:
             plan.say(f"Workers  {scheduler.roll_call()}")
+            began = time.monotonic()
             _follow(scheduler, jobs, publishers, plan.verbose)
+            seconds = time.monotonic() - began
         for name in sets:
-            results[name].stage_seconds = dict(scheduler.effort)
+            results[name].embedding_seconds, results[name].stage_seconds = seconds, dict(scheduler.effort)
 
 
 def _publish(outcome: Outcome, publishers: Mapping[str, Publisher]) -> None:

@@ -101,15 +101,16 @@ def _find_ink(
     is_green = (green_over_red > 14) & (cv2.subtract(blue, green) < 25)
     is_reddish = (red_over_green > 90) & (cv2.subtract(blue, green) < red_over_green // 3)
     is_yellow = (cv2.subtract(green, blue) > 80) & (red > 200)
-    is_brown = cv2.subtract(red, blue) > 25
-    is_black = (brightest < 70) & ~is_brown
-    is_dark = (brightest < 115) & (chroma < 42) & ~is_brown
+    # The darkest stain is still brown or purple.
+    is_neutral = (cv2.subtract(red, blue) <= 25) & (chroma <= brightest // 2 + 2)
+    is_black = (brightest < 30) | ((brightest < 70) & is_neutral)
+    is_dark = (brightest < 115) & (chroma < 42) & is_neutral
     is_grey = (brightest < 190) & (chroma < 24)
 
     ink = _regions(is_blue | is_green | is_yellow, texture, _MAX_INK_TEXTURE)
     # A thin or streaked line is mostly edge, which adds texture.
     ink |= _regions(is_blue | is_green, texture, 2 * _MAX_INK_TEXTURE, max_px=_MAX_STREAK_PX)
-    ink |= _regions(is_reddish & (red_over_green > 140), texture, _MAX_INK_TEXTURE)
+    ink |= _regions(is_reddish & (red_over_green > 140), texture, _MAX_DARK_INK_TEXTURE)
     ink |= _regions(is_black, texture, _MAX_INK_TEXTURE)
     ink |= _regions(is_dark, texture, _MAX_DARK_INK_TEXTURE)
     ink |= _opened(is_blue & (cv2.subtract(blue, red) > 120), 3)
@@ -122,7 +123,7 @@ def _find_ink(
     ink &= ~_grown(padding, 2)
     # A stroke is paler where the pen was lifted, and towards its edges.
     is_thin_ink = is_blue | is_green | (green_over_red > 8) | is_dark | is_grey
-    is_thin_ink |= (is_reddish | (brightest < 110)) & (texture <= _MAX_DARK_INK_TEXTURE)
+    is_thin_ink |= is_black | ((is_reddish | (brightest < 110)) & (texture < _MAX_STROKE_TEXTURE))
     return ink | (_grown(ink, _INK_FRINGE_PX) & is_thin_ink), padding
 
 

@@ -13,7 +13,8 @@ from .pages import Page
 from .surveying import Survey, principal_components
 from .suspicion import FLAGGED_FROM, nearest_rows, standardised_means
 
-_MAX_COLOURS, _MAX_FITTED_SLIDES, _MAX_NAME_LENGTH = 10, 2000, 28
+_MAX_COLOURS, _MAX_NAME_LENGTH = 10, 28
+_MIN_FITTED_SLIDES, _MAX_FITTED_SLIDES = 8, 2000
 # tab10 without its grey, which stands for the rest.
 _COLOURS = ["C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9", "navy"]
 
@@ -33,18 +34,20 @@ def draw_maps(surveys: Sequence[Survey], colourings: Mapping[str, Mapping[str, s
     placed, means = standardised_means(surveys)
     if len(placed) < 3:
         return []
-    points, nearest = principal_components(means, 2, _MAX_FITTED_SLIDES), nearest_rows(means, 1)[1][:, 0]
+    flagged = np.array([survey.suspicion >= FLAGGED_FROM for survey in placed])
+    # One spoiled slide would otherwise take an axis for itself.
+    ordinary = means[~flagged] if (~flagged).sum() >= _MIN_FITTED_SLIDES else means
+    points, nearest = principal_components(means, ordinary, 2, _MAX_FITTED_SLIDES), nearest_rows(means, 1)[1][:, 0]
     shares = points.var(0) / max(means.var(0).sum(), 1e-12)
     places = {survey.record.slide: number for number, survey in enumerate(surveys)}
     links = np.array([f"#slide-{places[survey.record.slide]}" for survey in placed])
-    flagged = np.array([survey.suspicion >= FLAGGED_FROM for survey in placed])
     size = float(np.clip(6000 / len(placed), 8, 50))
     maps = []
     for title, by_slide in colourings.items():
         values = np.array(_binned([by_slide.get(survey.record.slide, "") for survey in placed]))
         counts = Counter(filter(None, values.tolist()))
         across, up = (f"Component {n + 1} ({shares[n]:.0%})" for n in (0, 1))
-        figure, axes = new_axes("", across, up, (10, 3.8))
+        figure, axes = new_axes("", across, up, (12, 3.2))
         named = sorted(name for name, _ in counts.most_common(_MAX_COLOURS))
         groups = [("other or unknown", ~np.isin(values, named), "silver")]
         groups += [(name, values == name, colour) for name, colour in zip(named, _COLOURS, strict=False)]

@@ -68,9 +68,9 @@ def survey_slide(store: Store, record: SlideRecord, level: float | None, page: P
     return survey
 
 
-def principal_components(rows: NDArray[Any], count: int, fitted: int) -> NDArray[Any]:
-    """Each row's first scores, on axes from at most `fitted` rows. Signs are fixed by the skew."""
-    sample = rows[:: -(-len(rows) // fitted)]
+def principal_components(rows: NDArray[Any], fitted: NDArray[Any], count: int, limit: int) -> NDArray[Any]:
+    """Each row's first scores, on the axes of at most `limit` of `fitted`. Signs are fixed by the skew."""
+    sample = fitted[:: -(-len(fitted) // limit)]
     centred = sample - (centre := sample.mean(0))
     axes = np.linalg.eigh(centred @ centred.T)[1][:, ::-1][:, :count].T @ centred
     axes /= np.linalg.norm(axes, axis=1, keepdims=True).clip(1e-12)
@@ -99,9 +99,8 @@ def _features_picture(store: Store, record: SlideRecord, canvas: SlideCanvas | N
         halvings += 1
     features = store.rows.features([(record.slide, index.rows[firsts], 0)])
     # OpenCV widens half precision ten times as fast as NumPy.
-    scores = principal_components(
-        cv2.multiply(features, np.float64(1), dtype=cv2.CV_32F), 3, _MAX_FITTED_PATCHES
-    )
+    features = cv2.multiply(features, np.float64(1), dtype=cv2.CV_32F)
+    scores = principal_components(features, features, 3, _MAX_FITTED_PATCHES)
     low, high = np.quantile(scores, [0.02, 0.98], axis=0)
     colours = (30 + 210 * ((scores - low) / (high - low).clip(1e-12)).clip(0, 1)).astype(np.uint8)
     size = np.full(2, 2.0**halvings)

@@ -159,5 +159,5 @@ def _outliers(surveys: Sequence[Survey]) -> Iterator[Finding]:
         fence = max(1.8 * usual, usual + 6 * np.median(np.abs(gaps - usual)))
         for survey, gap in zip(placed, gaps.tolist(), strict=True):
             if gap > fence > 0:
-                words = f"Outlier in feature space: {gap / usual:.1f} times the usual gap to others"
+                words = f"Outlier in feature space: {gap / usual:.1f} times the usual distance"
                 yield survey, "outlier", min(50, 20 * gap / fence), words
