@@ -11,6 +11,8 @@ import imagecodecs
 import numpy as np
 import tifffile
 
+from timing import SCRATCH
+
 GLASS = 0
 TISSUE_CLASSES = ("complex", "debris", "lympho", "mucosa", "stroma", "tumor")
 
@@ -85,3 +87,17 @@ class Palette:
         choices = np.arange(1, len(self.tiles)) if choices is None else choices
         tiles = np.random.default_rng(seed).choice(choices, shape)
         return np.where(x**2 + y**2 < 4 * tissue_share / np.pi, tiles, GLASS)
+
+
+def composed(
+    name, width_px, height_px, magnification=40, codec="jpeg", downsamples=(1, 4, 16), mpp=None, **section
+):
+    path = SCRATCH / f"{name}.svs"
+    if not path.exists():
+        palette = Palette(magnification, codec)
+        palette.mpp = mpp or palette.mpp
+        palette.write(
+            path.with_suffix(".partial"), palette.section(width_px, height_px, **section), downsamples
+        )
+        path.with_suffix(".partial").rename(path)
+    return path

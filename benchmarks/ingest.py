@@ -1,6 +1,6 @@
-"""Ingest against its peers, the reader against OpenSlide, and a worker's memory.
+"""Whole ingests against the peers and the encoder alone, and a worker's memory.
 
-LAZYSLIDE_PYTHON names the interpreter of an environment that has lazyslide and openslide-bin.
+LAZYSLIDE_PYTHON and SLIDE2VEC_PYTHON name the interpreters of environments with those and openslide-bin.
 """
 
 import json
@@ -9,29 +9,31 @@ import sys
 import tempfile
 from pathlib import Path
 
-import cv2
 import numpy as np
-import openslide
 
-from compose import Palette
-from featurestore.grid import SlideGrid, z_sorted
+from compose import Palette, composed
 from featurestore.ingest.encoders import resolve_encoder
 from featurestore.ingest.engines import plan_engine
-from featurestore.ingest.patches import read_patches
-from featurestore.ingest.slide import Slide
 from featurestore.threads import Threads
-from timing import FS, SCRATCH, main, median_seconds, peak_bytes, report, run_timed
+from timing import FS, SCRATCH, forget_pages, main, median_seconds, peak_bytes, report, run_timed
 
-
-def composed(name, width_px, height_px, magnification=40, codec="jpeg", downsamples=(1, 4, 16), **section):
-    path = SCRATCH / f"{name}.svs"
-    if not path.exists():
-        palette = Palette(magnification, codec)
-        palette.write(
-            path.with_suffix(".partial"), palette.section(width_px, height_px, **section), downsamples
-        )
-        path.with_suffix(".partial").rename(path)
-    return path
+VIT, SIX_LEVELS = "vit_small_patch16_224.dino", "0.625,1.25,2.5,5,10,20"
+PEERS = {"plain": sys.executable} | {
+    name: os.environ[key]
+    for name in ("lazyslide", "slide2vec")
+    if (key := f"{name.upper()}_PYTHON") in os.environ
+}
+HEADERS = [
+    "",
+    "patches",
+    "seconds",
+    "once started, /s",
+    "encoder alone, /s",
+    "share",
+    "best peer",
+    "its /s",
+    "speed-up",
+]
 
 
 def encoder_alone(name):
@@ -40,67 +42,86 @@ def encoder_alone(name):
         engine = plan_engine(resolve_encoder(name), 256, "cpu", Path(scratch)).start(
             len(os.sched_getaffinity(0))
         )
-    batches = [list(np.zeros((engine.batch_size, 256, 256, 3), np.uint8))] * 40
+    pixels = np.random.default_rng(0).integers(256, size=(engine.batch_size, 256, 256, 3), dtype=np.uint8)
     threads = Threads(engine.lanes, "encode")
-    return 40 * engine.batch_size / median_seconds(lambda: list(threads.map_ahead(engine, batches)), 3)
+    return 20 * len(pixels) / median_seconds(lambda: list(threads.map_ahead(engine, [list(pixels)] * 20)), 3)
 
 
-def whole():
-    slides = [composed(f"cohort/{seed}", 17500, 14000, seed=seed) for seed in range(3)]
-    limit = encoder_alone("resnet50")
-    with tempfile.TemporaryDirectory() as store:
-        seconds, printed = run_timed(
-            FS, "ingest", *slides, "--store", store, "--magnifications", 20, "--json"
+def race(title, slides, encoder="resnet50", levels="20", peers=PEERS, cold=False, peer_slides=None):
+    """Whole processes, start-up included. The encoder alone is timed just before and just after ours."""
+    limits = [encoder_alone(encoder)]
+    forget_pages(slides if cold else [])
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as store:
+        options = ["--store", store, "--encoder", encoder, "--magnifications", levels, "--json"]
+        seconds, printed = run_timed(FS, "ingest", *slides, *options)
+    limit, result, rates = np.mean([*limits, encoder_alone(encoder)]), json.loads(printed), {}
+    for peer in peers:
+        forget_pages(slides if cold else [])
+        taken, printed = run_timed(
+            PEERS[peer], Path(__file__).with_name("peers.py"), peer, encoder, levels, *slides[:peer_slides]
         )
-    rows = [["fs ingest", json.loads(printed)["patches"], seconds]]
-    for peer, python in {"plain": sys.executable, "lazyslide": os.environ.get("LAZYSLIDE_PYTHON")}.items():
-        if python:
-            seconds, printed = run_timed(python, Path(__file__).with_name("peers.py"), peer, *slides)
-            rows.append([peer, int(printed.split()[-1]), seconds])
-    ours = rows[0][1] / rows[0][2]
+        rates[peer] = int(printed.split()[-1]) / taken
+    patches, best = result["patches"], max(rates, key=rates.get, default=None)
+    steady = patches / result["embedding_seconds"]
+    row = [
+        title,
+        patches,
+        seconds,
+        steady,
+        limit,
+        steady / limit,
+        best,
+        rates.get(best),
+        best and patches / seconds / rates[best],
+    ]
+    print(row, rates, file=sys.stderr)
+    return row
+
+
+def peers():
+    slides = [composed(f"cohort/{seed}", 17500, 14000, seed=seed) for seed in range(3)]
+    report("Ingest against every peer", HEADERS, [race("three 40× JPEG slides", slides)])
+
+
+def kinds():
+    """Against the peer that is fastest above."""
+    peer = [name for name in ("lazyslide", "plain") if name in PEERS][:1]
+    jpeg = [composed("kinds/40x", 19000, 15000, seed=11)]
+    cases = {
+        "biopsy": {"slides": [composed("kinds/biopsy", 24000, 3000, seed=12)]},
+        "40× JPEG 2000": {"slides": [composed("kinds/j2k", 19000, 15000, codec="j2k", seed=13)]},
+        "20× JPEG": {"slides": [composed("kinds/20x", 9500, 7500, 20, seed=14)]},
+        "30× JPEG, resampled": {"slides": [composed("kinds/30x", 14000, 11000, mpp=0.34, seed=15)]},
+        "six levels, cold cache": {"slides": jpeg, "levels": SIX_LEVELS, "cold": True},
+        "ViT-S/16": {"slides": jpeg, "encoder": VIT},
+    }
     report(
-        f"Whole ingest with start-up, resnet50 at 20× from 40× JPEG. Encoder alone: {limit:.1f} patches/s",
-        ["", "patches", "seconds", "patches/s", "our speed-up"],
-        [[*row, row[1] / row[2], ours / (row[1] / row[2])] for row in rows],
+        "Ingest of one slide of each kind",
+        HEADERS,
+        [race(title, peers=peer, **case) for title, case in cases.items()],
     )
 
 
-def reading_rates(path, footprint_px, fast=True):
-    keys = z_sorted(np.argwhere(np.ones((20, 20))) + 4)
-
-    def ours():
-        with Slide(path, fast=fast) as slide:
-            grid = SlideGrid(slide.width_px, slide.height_px, 256, 20, footprint_px)
-            for _ in read_patches(slide, grid, {20: keys}, Threads(1, "read")):
-                pass
-
-    def per_patch():
-        with openslide.OpenSlide(path) as slide:
-            for corner in (keys * footprint_px).tolist():
-                region = np.asarray(slide.read_region(corner, 0, (footprint_px, footprint_px)).convert("RGB"))
-                cv2.resize(region, (256, 256), interpolation=cv2.INTER_AREA)
-
-    rates = [len(keys) / median_seconds(work, 3) for work in (ours, per_patch)]
-    return [round(rates[0]), round(rates[1]), rates[0] / rates[1]]
+def resection():
+    report(
+        "Ingest of a resection",
+        HEADERS,
+        [race("100,000 × 80,000", [composed("huge", 100_000, 80_000)], levels=SIX_LEVELS, peers=[])],
+    )
 
 
-def reader():
-    jpeg = composed("dense-40x", 15000, 15000, tissue_share=2)
-    cases = {
-        "40× JPEG": (jpeg, 512),
-        "20× JPEG": (composed("dense-20x", 7500, 7500, 20, tissue_share=2), 256),
-        "30× JPEG, resampled": (jpeg, 384),
-        "40× JPEG 2000": (
-            composed("dense-j2k", 15000, 15000, codec="j2k", downsamples=[1], tissue_share=2),
-            512,
-        ),
-        "40×, our OpenSlide path": (jpeg, 512, False),
-    }
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    rows = [[name, *reading_rates(*case)] for name, case in cases.items()]
-    os.sched_setaffinity(0, cores)
-    report("Patches a second at 20× on one core", ["scan", "ours", "OpenSlide per patch", "ratio"], rows)
+def tiny(count=500):
+    paths = [SCRATCH / f"tiny/{number}.svs" for number in range(count)]
+    if not paths[-1].exists():
+        palette = Palette(20)
+        for seed, path in enumerate(paths):
+            palette.write(path, palette.section(1150, 1000, seed), downsamples=(1, 4))
+    peer = [name for name in ("lazyslide", "plain") if name in PEERS][:1]
+    report(
+        "Ingest of tiny slides; the peer gets 60",
+        HEADERS,
+        [race(f"{count} slides", paths, peers=peer, peer_slides=60)],
+    )
 
 
 def peak_worker_bytes(path):
@@ -119,4 +140,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    main(whole=whole, reader=reader, memory=memory)
+    main(peers=peers, kinds=kinds, resection=resection, tiny=tiny, memory=memory)

@@ -1,4 +1,4 @@
-"""Reading the store against the files that other tools write. Random features, warm page cache."""
+"""Reading the store against the files that other tools write. Random features."""
 
 import tempfile
 from itertools import cycle
@@ -11,7 +11,7 @@ import torch
 from featurestore import child_keys, open_store
 from featurestore.grid import z_order, z_sorted
 from made_stores import store_of
-from timing import SCRATCH, main, median_seconds, report
+from timing import SCRATCH, forget_pages, main, median_seconds, report
 
 SLIDES = [f"s{number}" for number in range(32)]
 KEYS = z_sorted(np.argwhere(np.ones((100, 100))))
@@ -62,6 +62,20 @@ def bags(folder):
     )
 
 
+def cold_bags(folder):
+    ways = {
+        "store.read, keys included": lambda slide: store.read(slide, 20),
+        "float32 .pt": lambda slide: torch.load(folder / f"{slide}.pt"),
+        "float16 h5": lambda slide: read_h5(folder / f"{slide}.half.h5", with_coords=True),
+    }
+    store, rows = open_store(folder), []
+    for name, way in ways.items():
+        forget_pages(path for path in folder.rglob("*") if path.is_file())
+        upcoming = iter(SLIDES)
+        rows.append([name, 1e3 * median_seconds(lambda: way(next(upcoming)), len(SLIDES) - 1)])  # noqa: B023
+    report("One bag of 10,000 × 1024 from a cold cache", ["", "ms"], rows)
+
+
 def lookups(folder, title, draw_keys):
     store = open_store(folder)
     batches = [[(slide, draw_keys()) for slide in SLIDES] for _ in range(15)]
@@ -89,6 +103,7 @@ def reads():
         lookups(
             folder, "children of 20 parents", lambda: child_keys(z_sorted(RNG.choice(parents, 20, False)))
         )
+        cold_bags(folder)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,14 @@ def median_seconds(work, repeats=5, warm_up=True):
     return statistics.median(times)
 
 
+def forget_pages(paths):
+    """Drop files from the page cache, so that the next read comes from the disk."""
+    for path in paths:
+        with Path(path).open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def run_timed(*command):
     """A whole process: its seconds and its stdout."""
     began = time.perf_counter()
@@ -55,7 +63,7 @@ def peak_bytes(*command, process_name=None):
 
 
 def report(title, headers, rows):
-    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt='.4g')}", flush=True)
+    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt='.3g')}", flush=True)
 
 
 def main(**benchmarks):

@@ -49,7 +49,7 @@ def test_every_preset_has_its_published_size_and_its_width(name):
     spec, (millions, prefix_tokens) = PRESETS[name], PUBLISHED[name]
     with torch.device("meta"):
         built = PatchNetwork(build_model(spec), spec, 256)
-        assert built._pool(built.model, torch.zeros(2, 3, spec.crop_px, spec.crop_px)).shape == (
+        assert built.pool(built.model, torch.zeros(2, 3, spec.crop_px, spec.crop_px)).shape == (
             2,
             spec.width,
         )
@@ -98,7 +98,7 @@ def test_a_transformers_preset_loads_a_local_checkpoint_strictly(patches, tmp_pa
     (model := transformers.ViTModel(config).eval()).save_pretrained(tmp_path)
     loaded = load_network(resolve_encoder("phikon", tmp_path / "model.safetensors"), 256)
     images = torch.rand(1, 3, 224, 224)
-    assert torch.allclose(loaded._pool(loaded.model, images), model(images)[0][:, 0], atol=1e-5)
+    assert torch.allclose(loaded.pool(loaded.model, images), model(images)[0][:, 0], atol=1e-5)
     (tmp_path / "config.json").unlink()
     with pytest.raises(FeatureStoreError, match="does not fit phikon"):
         load_network(resolve_encoder("phikon", tmp_path / "model.safetensors"), 256)

@@ -133,13 +133,16 @@ class EnginePlan:
                 return plan_engine(self.encoder, self.patch_size_px, "cpu", Path(scratch)).start(cores)
         if self.onnx_path is not None:
             return OnnxEngine(self.onnx_path, cores)
-        import torch
+        return torch_engine(self.load(), self.device, cores)
 
-        network = self.load()
-        if self.device == "cuda":
-            return TorchEngine(network, "cuda", _CUDA_LANES, half=True)
-        torch.set_num_threads(cores)
-        return TorchEngine(network, "cpu", lanes=1, half=False)
+
+def torch_engine(network: "PatchNetwork", device: str, cores: int) -> TorchEngine:
+    import torch
+
+    if device == "cuda":
+        return TorchEngine(network, "cuda", _CUDA_LANES, half=True)
+    torch.set_num_threads(cores)
+    return TorchEngine(network, "cpu", lanes=1, half=False)
 
 
 def plan_engine(encoder: ResolvedEncoder, patch_size_px: int, device: str, scratch: Path) -> EnginePlan:

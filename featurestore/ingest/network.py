@@ -50,7 +50,7 @@ class PatchNetwork(nn.Module):
     def __init__(self, model: nn.Module, spec: EncoderSpec, patch_size_px: int) -> None:
         super().__init__()
         self.model = model
-        self._pool = POOLINGS[spec.pooling]
+        self.pool = POOLINGS[spec.pooling]
         # Faster, but a user's module may call `view` on what it is given.
         self.memory_format = torch.contiguous_format if spec.library == "custom" else torch.channels_last
         # Resizing is linear and separable. As a matrix it exports to ONNX, which the antialiased op does not.
@@ -73,7 +73,7 @@ class PatchNetwork(nn.Module):
             images = (images.clamp(0, 255) - self.mean) / self.std
         if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             images = images.contiguous(memory_format=self.memory_format)
-        return self._pool(self.model, images)
+        return self.pool(self.model, images)
 
 
 def load_network(encoder: ResolvedEncoder, patch_size_px: int) -> PatchNetwork:

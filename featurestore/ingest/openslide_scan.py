@@ -1,15 +1,31 @@
 """Reading through OpenSlide."""
 
+import ctypes
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import cv2
 import numpy as np
 import openslide
-import PIL.Image
 
 from ..errors import DamagedTileError, SlideError
-from .pixels import Box, Image, on_white
+from .pixels import WHITE, Box, Image
 from .scans import Scan, check_size
+
+
+def _read_on_white(
+    slide: openslide.OpenSlide, origin: tuple[int, int], level: int, size: tuple[int, int]
+) -> Image:
+    """Straight from the C library's premultiplied pixels, since `read_region` copies them three times."""
+    words = np.empty(size[::-1], np.uint32)
+    openslide.lowlevel._read_region(
+        slide._osr, words.ctypes.data_as(ctypes.POINTER(ctypes.c_uint32)), *origin, level, *size
+    )
+    bgra = words.astype("<u4", copy=False).view(np.uint8).reshape(*words.shape, 4)
+    image = np.asarray(cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGB), np.uint8)
+    if words.min() >> 24 < WHITE:
+        image += WHITE - bgra[..., 3:]
+    return image
 
 
 class _Handle:
@@ -18,12 +34,12 @@ class _Handle:
     def __init__(self, path: Path) -> None:
         self._path, self.current = path, openslide.OpenSlide(path)
 
-    def read_region(self, origin: tuple[int, int], level: int, size: tuple[int, int]) -> PIL.Image.Image:
+    def read_region(self, origin: tuple[int, int], level: int, size: tuple[int, int]) -> Image:
         with suppress(openslide.OpenSlideError):
-            return self.current.read_region(origin, level, size)
+            return _read_on_white(self.current, origin, level, size)
         try:
             fresh = openslide.OpenSlide(self._path)
-            region = fresh.read_region(origin, level, size)
+            region = _read_on_white(fresh, origin, level, size)
         except openslide.OpenSlideError as error:
             raise DamagedTileError(f"Its pixels near {origin} are damaged ({error}).") from error
         self.current = fresh  # The ruined one closes when the last thread lets go of it.
@@ -42,9 +58,7 @@ class OpenSlideLevel:
         left, top, right, bottom = box
         # OpenSlide divides the origin by the downsample that it reports, and blurs any fraction left.
         origin = round(left * self.downsample), round(top * self.downsample)
-        return on_white(
-            np.asarray(self._handle.read_region(origin, self._number, (right - left, bottom - top)))
-        )
+        return self._handle.read_region(origin, self._number, (right - left, bottom - top))
 
 
 def open_with_openslide(path: Path, resources: ExitStack) -> Scan:

@@ -92,32 +92,33 @@ class TiledLevel:
             cache.cache_clear()
 
     def _decode(self, index: int, reduction: int) -> Image:
-        shape = (self.tile_size[1] // reduction, self.tile_size[0] // reduction, 3)
-        row, column = divmod(index, self._columns)
-        damaged = (
-            f"The tile at column {column}, row {row} of the {self.size[0]} × {self.size[1]} level is damaged"
-        )
-        if self.absent_tiles[row, column]:
-            if self._was_scanned(row, column):
-                raise DamagedTileError(f"{damaged} (it is empty).")
-            return np.full(shape, WHITE, np.uint8)
-        places = zip(self._sizes[:, index].tolist(), self._offsets[:, index].tolist(), strict=True)
-        planes = [os.pread(self._descriptor, size, offset) for size, offset in places]
+        (row, column), (width, height) = divmod(index, self._columns), self.tile_size
+        shape = (height // reduction, width // reduction, 3)
         try:
+            if self.absent_tiles.item(index):
+                if self._was_scanned(row, column):
+                    raise ValueError("it is empty")
+                return np.full(shape, WHITE, np.uint8)
+            planes = [
+                os.pread(self._descriptor, self._sizes.item(plane, index), self._offsets.item(plane, index))
+                for plane in range(len(self._sizes))
+            ]
+            # Some writers crop the tiles at the image's edge.
+            inside = min(height, self.size[1] - row * height), min(width, self.size[0] - column * width)
             tile = (
-                self._decode_jpeg(planes[0], shape)
+                self._decode_jpeg(planes[0], reduction, inside != (height, width))
                 if self._is_plain_jpeg
                 else self._decode_other(planes, index)
             )
-            # Some writers crop the tiles at the image's edge.
-            inside = (
-                min(shape[0], -(-self.size[1] // reduction) - row * shape[0]),
-                min(shape[1], -(-self.size[0] // reduction) - column * shape[1]),
-            )
-            if not all(inside[axis] <= tile.shape[axis] <= shape[axis] for axis in (0, 1)):
+            if tile.shape != shape and not all(
+                -(-inside[n] // reduction) <= tile.shape[n] <= shape[n] for n in (0, 1)
+            ):
                 raise ValueError(f"it decodes to {tile.shape} instead of {shape}")
         except (ValueError, RuntimeError) as error:
-            raise DamagedTileError(f"{damaged} ({error}).") from error
+            level = f"{self.size[0]} × {self.size[1]} level"
+            raise DamagedTileError(
+                f"The tile at column {column}, row {row} of the {level} is damaged ({error})."
+            ) from error
         return tile
 
     def _was_scanned(self, row: int, column: int) -> bool:
@@ -135,16 +136,15 @@ class TiledLevel:
             rows, int(column * across) : math.ceil((column + 1) * across)
         ].all()
 
-    def _decode_jpeg(self, data: bytes, shape: tuple[int, int, int]) -> Image:
+    def _decode_jpeg(self, data: bytes, reduction: int, may_be_cropped: bool) -> Image:
         if not data.startswith(_START_OF_IMAGE):
             raise ValueError("it is not JPEG data")
         stream = self._jpeg_start + data[2:]
-        height, width, *_ = simplejpeg.decode_jpeg_header(stream)
-        if width > self.tile_size[0] or height > self.tile_size[1]:
-            raise ValueError(f"it declares {width} × {height} pixels")
-        reduction = self.tile_size[0] // shape[1]
+        height, width = simplejpeg.decode_jpeg_header(stream)[:2] if may_be_cropped else self.tile_size[::-1]
+        # A buffer bounds the memory that a false size can take.
+        room = np.empty(3 * self.tile_size[0] * self.tile_size[1] // reduction**2, np.uint8)
         tile: Image = simplejpeg.decode_jpeg(
-            stream, min_height=-(-height // reduction), min_width=-(-width // reduction)
+            stream, min_height=-(-height // reduction), min_width=-(-width // reduction), buffer=room
         )
         return tile
 
