@@ -109,7 +109,11 @@ def slide2vec(paths, encoder, mpps):
             self._attach_model(model, output_variant=output_variant)
 
         def get_transform(self):
-            return TRANSFORM
+            # It insists on resizing after its own transform.
+            return v2.Compose([step for step in TRANSFORM.transforms if not isinstance(step, v2.Resize)])
+
+        def encode_tiles(self, batch):
+            return model(v2.functional.resize(batch, 224))
 
         get_normalization_transform = get_transform
 

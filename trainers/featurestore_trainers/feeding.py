@@ -1,8 +1,10 @@
 """Getting patients' batches to the device before the model needs them."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -10,6 +12,7 @@ from featurestore import Store
 
 from .labels import Patient
 from .loaders import Pyramid, draw_views
+from .models.base import Model
 
 # A cohort this small is read once and kept.
 _CACHE_BYTES = 1 << 30
@@ -42,6 +45,7 @@ class Feeder:
         row_bytes = store.recipe.width * getattr(torch, store.recipe.dtype).itemsize
         self._keeps = sum(tops.values()) * row_bytes <= _CACHE_BYTES
         self._kept: dict[_Case, Pyramid] = {}
+        self._condensed: dict[_Case, Pyramid] = {}
 
     def passes(self, patients: Sequence[Patient]) -> list[list[Patient]]:
         """Consecutive patients, as many at a time as fit one forward pass."""
@@ -55,12 +59,18 @@ class Feeder:
             room -= self._sizes[patient.id]
         return passes
 
-    def stream(self, passes: Sequence[Sequence[Patient]], augment: bool = False) -> Iterator[Pyramid]:
-        """Each pass's batch, read while the one before is in use. `augment` draws a view for each slide."""
+    def stream(
+        self, passes: Sequence[Sequence[Patient]], trained: Model | None = None, augment: bool = False
+    ) -> Iterator[Pyramid]:
+        """Each pass's batch, read while the one before is in use.
+
+        Cases come condensed for a model that is being `trained`. `augment` draws a view for each slide.
+        """
         count = self.store.recipe.views if augment and self._draws_views else 0
         cases = [[(p.slides, draw_views(count, len(p.slides))) for p in patients] for patients in passes]
-        in_memory = all(case in self._kept for each in cases for case in each)
-        batches = map(self._load, cases) if in_memory else self._ahead(cases)
+        in_memory = all(self._held(case, trained) for each in cases for case in each)
+        load = partial(self._load, trained=trained)
+        batches = map(load, cases) if in_memory else self._ahead(load, cases)
         for _ in passes:
             began = time.perf_counter()
             pyramid = next(batches).to(self.device)
@@ -68,27 +78,33 @@ class Feeder:
             yield pyramid
             self.waited_seconds += pyramid.fetch_seconds
 
-    def _ahead(self, passes: Iterable[Sequence[_Case]]) -> Iterator[Pyramid]:
+    def _ahead(
+        self, load: Callable[[list[_Case]], Pyramid], passes: Iterable[list[_Case]]
+    ) -> Iterator[Pyramid]:
         with ThreadPoolExecutor(1, "load") as thread:
             loading = None
             for cases in passes:
-                loaded, loading = loading, thread.submit(self._load, cases)
+                loaded, loading = loading, thread.submit(load, cases)
                 if loaded:
                     yield loaded.result()
             if loading:
                 yield loading.result()
 
-    def _load(self, cases: Sequence[_Case]) -> Pyramid:
-        parts = [
-            self._kept.get(case) or Pyramid.load(self.store, case[0], self.magnification, case[1])
-            for case in cases
-        ]
-        if self._keeps:
-            self._kept.update(
-                (case, part) for case, part in zip(cases, parts, strict=True) if not any(case[1])
-            )
-        pyramid = Pyramid.join(parts)
+    def _held(self, case: _Case, trained: Model | None) -> Pyramid | None:
+        return self._condensed.get(case) if trained and self._condensed else self._kept.get(case)
+
+    def _load(self, cases: Sequence[_Case], trained: Model | None) -> Pyramid:
+        pyramid = Pyramid.join([self._held(case, trained) or self._read(case, trained) for case in cases])
         return pyramid.pin_memory() if self.device.type == "cuda" else pyramid
+
+    def _read(self, case: _Case, trained: Model | None) -> Pyramid:
+        slides, views = case
+        pyramid = Pyramid.load(self.store, slides, self.magnification, views)
+        if trained and (condensed := trained.condensed(pyramid.top)):
+            pyramid = self._condensed[case] = replace(pyramid, top=condensed)
+        elif self._keeps and not any(views):
+            self._kept[case] = pyramid
+        return pyramid
 
     def _patches_of(self, slide: str) -> int:
         record = self.store.records[slide]

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
@@ -81,7 +82,7 @@ class Trainer:
     ) -> History:
         """Leaves the model at its last epoch or, given validation patients, at its best."""
         if isinstance(self.model, LinearOnMeans):
-            batches = self.feeder.stream(self.feeder.passes(training))
+            batches = self.feeder.stream(self.feeder.passes(training), self.model)
             means = torch.cat([batch.top.segments.mean(batch.top.features.float()) for batch in batches])
             self.model.solve(means.cpu(), training, self.seed[0])
             return History()
@@ -122,16 +123,20 @@ class Trainer:
             self.feeder.passes([patients[i] for i in part.tolist()])
             for part in order.split(self.schedule.batch_size)
         ]
-        batches = self.feeder.stream([each for passes in updates for each in passes], augment=True)
+        batches = self.feeder.stream(
+            [each for passes in updates for each in passes], self.model, augment=True
+        )
         self.model.train()
         total, seen = torch.zeros((), device=self.feeder.device), 0
         for passes in updates:
             for each in passes:
                 batch = next(batches)
-                with torch.autocast(self.feeder.device.type, self._half, enabled=self._half is not None):
+                with torch.autocast("cuda", self._half) if self._half else nullcontext():
                     loss = self.model.loss(self.model(batch), targets[seen : seen + len(each)])
-                self._scaler.scale(loss * (len(each) / sum(map(len, passes)))).backward()
-                total += loss.detach() * len(each)
+                self._scaler.scale(
+                    loss * (len(each) / sum(map(len, passes))) if len(passes) > 1 else loss
+                ).backward()
+                total.add_(loss.detach(), alpha=len(each))
                 seen += len(each)
             self._scaler.step(self.optimizer)
             self._scaler.update()

@@ -44,6 +44,8 @@ class Bags:
         return Segments(self.case, self.count)
 
     def to(self, device: torch.device | str) -> "Bags":
+        if self.uv.device == torch.device(device):
+            return self
         moved: dict[str, Any] = {name: getattr(self, name).to(device, non_blocking=True) for name in _TENSORS}
         return replace(self, **moved)
 
@@ -89,6 +91,8 @@ class Pyramid:
 
     @staticmethod
     def join(parts: Sequence["Pyramid"]) -> "Pyramid":
+        if len(parts) == 1:
+            return parts[0]
         cases_before = np.cumsum([0, *(part.top.count for part in parts)]).tolist()
         owners = [
             before + case
@@ -99,7 +103,7 @@ class Pyramid:
         return Pyramid(parts[0].source, Bags.join([part.top for part in parts]), tuple(owners), views)
 
     def to(self, device: torch.device | str) -> "Pyramid":
-        return replace(self, top=self.top.to(device))
+        return Pyramid(self.source, self.top.to(device), self.case_of_slide, self.view_of_slide)
 
     def pin_memory(self) -> "Pyramid":
         return replace(self, top=self.top.pin_memory())

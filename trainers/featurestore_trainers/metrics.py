@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 from .labels import Patient
 
@@ -31,6 +30,8 @@ def main_metric(patients: Sequence[Patient], scores: np.ndarray, classes: Sequen
     """The c-index, or the AUC: for several classes, the mean of each against the rest."""
     if not classes:
         return c_index([p.time or 0.0 for p in patients], [bool(p.event) for p in patients], scores[:, 0])
+    from sklearn.metrics import roc_auc_score
+
     truth = _one_hot(patients, classes)
     return float(roc_auc_score(truth, scores, average="macro")) if truth.any(0).all() else None
 
@@ -45,6 +46,8 @@ def summarise(folds: Sequence[Scored], classes: Sequence[str]) -> dict[str, Any]
         "patients": len({patient.id for patients, _ in folds for patient in patients}),
     }
     if classes:
+        from sklearn.metrics import accuracy_score, f1_score
+
         calls = [
             ([p.label for p in patients], np.array(classes)[scores.argmax(1)]) for patients, scores in folds
         ]

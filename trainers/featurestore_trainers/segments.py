@@ -55,6 +55,8 @@ class Segments:
 
     def weighted_sum(self, weights: Tensor, values: Tensor) -> Tensor:
         """(rows) and (rows, d) to (count, d)."""
+        if self.count == 1:
+            return weights[None] @ values
         if self.count > _DENSE_SEGMENTS:
             return self.sum(weights[:, None] * values)
         members = self.index == torch.arange(self.count, device=values.device)[:, None]

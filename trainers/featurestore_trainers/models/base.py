@@ -72,6 +72,10 @@ class Model(nn.Module):
     def build(self, width: int, outputs: int) -> None:
         raise NotImplementedError
 
+    def condensed(self, bags: Bags) -> Bags | None:
+        """A far smaller stand-in for one case that trains the model just as well, if there is one."""
+        return None
+
     def loss(self, output: Output, targets: Tensor) -> Tensor:
         """The mean over the cases."""
         return self.objective.loss(output.logits, targets)

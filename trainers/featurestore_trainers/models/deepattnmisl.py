@@ -6,7 +6,6 @@ import warnings
 import numpy as np
 import torch
 from cachetools import LRUCache, cached
-from sklearn.cluster import KMeans
 from torch import nn
 
 from ..loaders import Pyramid
@@ -21,6 +20,8 @@ _CACHED_PATCHES = 200_000_000
 @cached(LRUCache(_CACHED_PATCHES, len), key=lambda features: hashlib.sha256(features).digest())
 def _cluster(features: np.ndarray) -> np.ndarray:
     """Seeded k-means on one bag. Cluster numbers mean nothing from one bag to the next."""
+    from sklearn.cluster import KMeans
+
     clustering = KMeans(min(_CLUSTERS, len(features)), n_init=1, random_state=0)
     with warnings.catch_warnings(action="ignore"):  # Repeated patches may give fewer clusters.
         return np.asarray(clustering.fit_predict(features.astype(np.float32)), np.uint8)

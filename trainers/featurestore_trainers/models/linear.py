@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from pydantic import Field
-from scipy.optimize import minimize
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from ..folds import stratified_splits
@@ -64,6 +62,8 @@ class LinearOnMeans(MeanPooling):
             events, at_risk = ((targets[:, 0] == bins) * targets[:, 1]).sum(1), (targets[:, 0] >= bins).sum(1)
             baseline = np.log((events + 0.5) / (at_risk - events + 0.5))
             return np.tile(_ridge_cox(features, patients, penalty), (outputs, 1)), baseline
+        from sklearn.linear_model import LogisticRegression
+
         fitted = LogisticRegression(C=1 / penalty, max_iter=1000).fit(features, targets[:, 0])
         weights, biases = np.zeros((outputs, features.shape[1])), np.full(outputs, -30.0)
         # For two classes scikit-learn gives one row, that of the second against the first.
@@ -88,5 +88,7 @@ def _ridge_cox(features: np.ndarray, patients: Sequence[Patient], penalty: float
         expected = np.exp(scores - shift) * hazards[::-1].cumsum()[::-1]
         loss = events @ (log_at_risk - scores) + penalty / 2 * weights @ weights
         return loss, (expected - events) @ features + penalty * weights
+
+    from scipy.optimize import minimize
 
     return np.asarray(minimize(loss_and_gradient, np.zeros(features.shape[1]), jac=True, method="L-BFGS-B").x)

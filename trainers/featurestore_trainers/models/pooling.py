@@ -1,11 +1,15 @@
 """A linear head on the mean or the maximum of each feature."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from ..loaders import Bags, Pyramid
 from ..schedules import HT_MIL_SCHEDULE
 from .base import Attention, Model, Output
+
+_BLOCK_ROWS = 256
 
 
 class MeanPooling(Model):
@@ -19,9 +23,26 @@ class MeanPooling(Model):
     def pool(self, features: Tensor, bags: Bags) -> Tensor:
         return bags.segments.mean(features)
 
+    def pool_one(self, features: Tensor) -> Tensor:
+        # In blocks that stay in the cache, since widening a whole bag costs more than adding it.
+        return torch.stack([block.float().sum(0) for block in features.split(_BLOCK_ROWS)]).sum(0) / len(
+            features
+        )
+
+    def condensed(self, bags: Bags) -> Bags:
+        """Pooling has no weights, and standardising before or after it comes to the same."""
+        return replace(
+            bags,
+            features=self.pool_one(bags.features)[None],
+            uv=bags.uv[:1],
+            slide=bags.slide[:1],
+            case=bags.case[:1],
+        )
+
     def forward(self, pyramid: Pyramid) -> Output:
         features = self.inputs(pyramid.top)
-        logits = self.head(self.pool(features, pyramid.top))
+        is_pooled = len(features) == pyramid.top.count
+        logits = self.head(features if is_pooled else self.pool(features, pyramid.top))
         if self.training:
             return Output(logits)
         # There is no attention, so a patch's heat is the prediction that it would give alone.
@@ -37,3 +58,6 @@ class MaxPooling(MeanPooling):
 
     def pool(self, features: Tensor, bags: Bags) -> Tensor:
         return torch.stack([bag.amax(0) for bag in features.split(bags.segments.sizes.tolist())])
+
+    def pool_one(self, features: Tensor) -> Tensor:
+        return features.amax(0)
