@@ -13,6 +13,8 @@ INDEX_NAME = "feature_idx"
 MIN_INDEXED_ROWS = 256
 # One bit a dimension ranks well only when there are many, and Lance packs them in eights.
 _MIN_WIDTH_FOR_BITS = 384
+# Many partitions are probed, so rough ones serve, and take a tenth of the time of Lance's defaults.
+_TRAINING: dict[str, Any] = {"sample_rate": 64, "max_iters": 15}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ def build_index(store: Store, verbose: bool = True) -> Indexing:
                 replace=True,
                 num_partitions=partitions,
                 progress_callback=report,
+                **_TRAINING,
                 **kind,
             )
         bar.total = bar.n = 1

@@ -41,7 +41,8 @@ class Recipe:
 
     def describe(self) -> str:
         placed = {"grid": "", "free": ", on no one grid", "none": ", without coordinates"}[self.coordinates]
-        extras = ", ICC-corrected" * self.icc + f", with {self.views} augmented views" * bool(self.views)
+        views = f", with {self.views} augmented view{'s' * (self.views > 1)}" if self.views else ""
+        extras = ", ICC-corrected" * self.icc + views
         return f"{self.encoder or 'unknown encoder'}, {self.width} wide, {self.dtype}{placed}{extras}"
 
     def to_json(self) -> str:

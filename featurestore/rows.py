@@ -72,6 +72,5 @@ class Rows:
         except (OSError, pa.ArrowInvalid) as error:
             raise FeatureStoreError(
                 f"Cannot read version {self._table.version} of {self._table.uri}. Its files are damaged, "
-                "or were "
-                f"cleaned up after it was opened ({brief(error)}). See `fs verify`."
+                f"or were cleaned up after it was opened ({brief(error)}). See `fs verify`."
             ) from error

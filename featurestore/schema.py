@@ -122,11 +122,13 @@ class SlideRecord:
         """A patch's height over its width, in level-0 pixels."""
         return self.mpp / self.mpp_y if self.mpp and self.mpp_y else 1.0
 
+    @property
+    def patches_by_level(self) -> dict[float, int]:
+        return dict(zip(self.magnifications, self.patches, strict=True))
+
     def is_of_same_file(self, other: "SlideRecord") -> bool:
-        return (self.path, self.size_bytes, self.modified_ns) == (
-            other.path,
-            other.size_bytes,
-            other.modified_ns,
+        return all(
+            getattr(self, name) == getattr(other, name) for name in ("path", "size_bytes", "modified_ns")
         )
 
     def covers(self, other: "SlideRecord") -> bool:

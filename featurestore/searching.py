@@ -1,18 +1,18 @@
 """The patches most like a query, and the slides most like a slide, by cosine."""
 
 import os
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from .candidates import cosines, nearest_addresses, ranked, shortlist
 from .errors import NotFoundError, UsageError
 from .grid import format_levels
 from .names import barcode_patient
-from .summaries import commonest_level, level_span, mean_feature
+from .summaries import commonest_level, mean_feature
 
 if TYPE_CHECKING:
     from .store import Store
@@ -24,7 +24,6 @@ MAX_HITS = 10_000
 # Up to this many values, reading them all is about as quick as the index.
 MAX_EXACT_VALUES = 20_000_000
 _MAX_INDEXED_CANDIDATES = 50_000
-_PROBED_PARTITIONS = 32
 _HITS_SCHEMA = pa.schema(
     [
         ("slide", pa.string()),
@@ -67,8 +66,8 @@ def search(
     hits: list[dict[str, Any]] = []
     while len(hits) < reachable:
         exact = exact or count > _MAX_INDEXED_CANDIDATES
-        addresses = _nearest(store, vector, count, chosen if exact else None, level)
-        hits = _ranked(store, vector, _shortlist(store, addresses, chosen, level, k, cap), k, cap)
+        addresses = nearest_addresses(store, vector, count, chosen if exact else None, level)
+        hits = ranked(store, vector, shortlist(store, addresses, chosen, level, k, cap), k, cap)
         if exact and len(addresses) < count:
             break
         count *= 8
@@ -88,13 +87,8 @@ def similar_slides(
     if k < 1:
         raise UsageError("-k must be at least 1.")
     own_levels, usual = store.magnifications(slide), commonest_level(store)
-    level = (
-        magnification
-        if magnification is not None
-        else usual
-        if usual in own_levels
-        else max(own_levels, default=usual)
-    )
+    default = usual if usual in own_levels else max(own_levels, default=usual)
+    level = default if magnification is None else magnification
     if (vector := mean_feature(store, slide, level)) is None:
         raise NotFoundError(f"{slide} has no level {level:g}×. Its levels: {format_levels(own_levels)}.")
     means = {
@@ -102,7 +96,7 @@ def similar_slides(
         for other in sorted(_chosen_slides(store, slides, slide, exclude or "slide"))
     }
     scores = {
-        other: float(_cosines(mean[None], vector)[0]) for other, mean in means.items() if mean is not None
+        other: float(cosines(mean[None], vector)[0]) for other, mean in means.items() if mean is not None
     }
     best = sorted(scores, key=lambda other: -scores[other])[:k]
     return pa.table(
@@ -153,104 +147,11 @@ def _chosen_slides(
 
 def _patch_count(store: "Store", slide: str, level: float | None) -> int:
     record = store.records[slide]
-    return sum(n for m, n in zip(record.magnifications, record.patches, strict=True) if level in (None, m))
+    return sum(record.patches) if level is None else record.patches_by_level.get(level, 0)
 
 
 def _require_level(store: "Store", level: float) -> None:
-    if level not in (
-        levels := sorted({m for record in store.records.values() for m in record.magnifications})
-    ):
+    if level not in (levels := store.patch_counts()):
         raise NotFoundError(
             f"The set {store.name!r} has no level {level:g}×. Its levels: {format_levels(levels)}."
         )
-
-
-def _nearest(
-    store: "Store", vector: NDArray[Any], count: int, exact_on: Collection[str] | None, level: float | None
-) -> list[int]:
-    """Row addresses, nearest first: from the index and the rows added since, or exactly from some slides."""
-    nearest = {"column": "feature", "q": vector, "k": count, "metric": "cosine"}
-    options: dict[str, Any] = {}
-    if exact_on is None:
-        nearest["nprobes"] = _PROBED_PARTITIONS * (1 + count // 4000)
-    else:
-        nearest["use_index"] = False
-        extents = (extent for slide in exact_on for extent in store.placements[slide].extents)
-        fragments = {extent.fragment.fragment_id: extent.fragment for extent in extents}
-        condition = None if level is None else f"magnification = {level!r}"
-        options = {
-            "fragments": [fragments[n] for n in sorted(fragments)],
-            "filter": condition,
-            "prefilter": True,
-        }
-    with store.rows.reading():
-        found = store.table.scanner(["_distance"], nearest=nearest, with_row_id=True, **options).to_table()
-    return list(found.sort_by("_distance")["_rowid"].to_pylist())
-
-
-def _shortlist(
-    store: "Store", addresses: list[int], chosen: set[str], level: float | None, k: int, cap: int
-) -> dict[str, list[int]]:
-    """The rows worth scoring exactly, by slide: some spare ones beyond the first that meet the conditions."""
-    rows: dict[str, list[int]] = {}
-    usable = 0
-    for slide, row in _locate(store, addresses, chosen):
-        levels = store.records[slide].magnifications if level is None else [level]
-        if len(rows.get(slide, ())) < 5 * cap + 50 and any(
-            row in level_span(store, slide, m) for m in levels
-        ):
-            rows.setdefault(slide, []).append(row)
-            usable += len(rows[slide]) <= cap
-            if usable >= 5 * k + 50:
-                break
-    return rows
-
-
-def _locate(store: "Store", addresses: list[int], chosen: set[str]) -> Iterator[tuple[str, int]]:
-    """An address is a fragment's number and a row within it, counting any that were deleted."""
-    undeleted: dict[int, NDArray[Any]] = {}
-    for address in addresses:
-        number, offset = divmod(address, 1 << 32)
-        for slide in chosen.intersection(store.rows.slides_in_fragments[number]):
-            before = 0
-            for extent in store.placements[slide].extents:
-                if extent.fragment.fragment_id == number:
-                    if extent.has_deletions and number not in undeleted:
-                        undeleted[number] = extent.fragment.to_table([], with_row_id=True)[
-                            "_rowid"
-                        ].to_numpy()
-                    row = (
-                        int(undeleted[number].searchsorted(np.uint64(address)))
-                        if extent.has_deletions
-                        else offset
-                    )
-                    if 0 <= row - extent.start < extent.count:
-                        yield slide, before + row - extent.start
-                before += extent.count
-
-
-def _ranked(
-    store: "Store", vector: NDArray[Any], rows: dict[str, list[int]], k: int, cap: int
-) -> list[dict[str, Any]]:
-    owners = [(slide, row) for slide, own in rows.items() for row in own]
-    scores = _cosines(store.rows.features([(slide, np.array(own), 0) for slide, own in rows.items()]), vector)
-    hits: list[dict[str, Any]] = []
-    taken: Counter[str] = Counter()
-    for score, (slide, row) in sorted(
-        zip(scores.tolist(), owners, strict=True), key=lambda hit: (-hit[0], hit[1])
-    ):
-        if taken[slide] < cap and len(hits) < k:
-            taken[slide] += 1
-            for level, index in store.rows.levels(slide).items():
-                for keys in index.uvxy[index.rows == row].tolist():
-                    place = {
-                        name: value if value >= 0 else None for name, value in zip("uvxy", keys, strict=True)
-                    }
-                    hits.append({"slide": slide, "magnification": level, **place, "score": score})
-    return hits
-
-
-def _cosines(features: NDArray[Any], vector: NDArray[Any]) -> NDArray[Any]:
-    features = features.astype(np.float32)
-    lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(vector)
-    return np.asarray((features @ vector / lengths.clip(1e-30)).clip(-1, 1))

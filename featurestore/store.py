@@ -1,5 +1,6 @@
 """Reading one version of one feature set."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -112,9 +113,15 @@ class Store:
 
     def slides(self) -> pa.Table:
         """One row a slide: `slide`, `status` (done, empty or failed), `reason`, levels, scale and more."""
-        return pa.Table.from_pylist(list(map(vars, self.records.values())), SLIDES_SCHEMA).select(
-            catalog.FACT_COLUMNS
-        )
+        rows = pa.Table.from_pylist(list(map(vars, self.records.values())), SLIDES_SCHEMA)
+        return rows.select(catalog.FACT_COLUMNS)
+
+    def patch_counts(self) -> dict[float, int]:
+        """The patches stored at each level, over all slides and whatever the filter."""
+        counts: Counter[float] = Counter()
+        for record in self.records.values():
+            counts.update(record.patches_by_level)
+        return dict(sorted(counts.items()))
 
     def record(self, slide: str) -> SlideRecord:
         """A slide's row of `slides`, with its JPEG `thumbnail` and PNG `mask`."""
@@ -137,12 +144,17 @@ class Store:
         return list(self._index(slide))
 
     def footprint_px(self, slide: str, magnification: float) -> float:
-        """The width of one patch in level-0 pixels. Its height is that times the record's `aspect`."""
+        """The width of one patch in level-0 pixels."""
         self._level(slide, magnification)
         base_px, base = self.records[slide].base_footprint_px, self.recipe.base_magnification
         if base_px is None:
             raise NotFoundError(f"The set {self.name!r} does not record how large {slide}'s patches are.")
         return base_px * base / magnification if base else base_px
+
+    def extent_px(self, slide: str, magnification: float) -> NDArray[np.float64]:
+        """The width and height of one patch in level-0 pixels. They differ where the scan's scales do."""
+        width_px = self.footprint_px(slide, magnification)
+        return np.array([width_px, width_px * self.records[slide].aspect])
 
     def keys(self, slide: str, magnification: float) -> Keys:
         """The (u, v) of every patch of a level, in Z-order, without reading features."""
@@ -187,9 +199,8 @@ class Store:
             levels = np.full(len(bag), level, float)
             measures = np.column_stack([bag.tissue, bag.ink, bag.sharpness])
             batches.append(patch_batch(self.recipe.plain, levels, bag.uv, bag.xy, bag.features, measures))
-        rows = pa.Table.from_batches(batches, patch_schema(self.recipe.plain)).replace_schema_metadata(
-            self.table.schema.metadata
-        )
+        rows = pa.Table.from_batches(batches, patch_schema(self.recipe.plain))
+        rows = rows.replace_schema_metadata(self.table.schema.metadata)
         return rows.add_column(0, "slide", pa.repeat(slide, len(rows)))
 
     def children(self, slide: str, magnification: float, uv: ArrayLike) -> Children:
@@ -207,7 +218,7 @@ class Store:
     ) -> Lookup:
         """The keys of many slides at once, in the order asked.
 
-        A request is (slide, uv), and can have its view.
+        A request is (slide, uv). `view` is one number, or one for each request.
         """
         if not requests or missing not in ("error", "skip"):
             raise UsageError("A look-up takes at least one (slide, uv), and missing='error' or 'skip'.")
@@ -293,8 +304,8 @@ class Store:
         views = [int(view)] * len(parts) if isinstance(view, int | np.integer) else list(view)
         if len(views) != len(parts) or not all(0 <= each <= self.recipe.views for each in views):
             raise NotFoundError(
-                f"The set {self.name!r} has views 0 to {self.recipe.views}, not {view}. `fs ingest "
-                "--views` makes more."
+                f"The set {self.name!r} has views 0 to {self.recipe.views}, not {view}. "
+                "`fs ingest --views` makes more."
             )
         features = self.rows.features(
             [(s, level.rows[at], v) for (s, level, at), v in zip(parts, views, strict=True)]
@@ -307,9 +318,7 @@ class Store:
         if len(region) != 4 or not min(region[2:]) > 0:
             raise UsageError("A region is x, y, width and height in level-0 pixels, and has an area.")
         corners = self._level(slide, magnification).uvxy[:, 2:]
-        ends = corners + np.rint(
-            self.footprint_px(slide, magnification) * np.array([1, self.records[slide].aspect])
-        )
+        ends = corners + np.rint(self.extent_px(slide, magnification))
         return np.asarray(((ends > region[:2]) & (corners < np.add(region[:2], region[2:]))).all(axis=1))
 
     def _placement(self, slide: str) -> Placement:

@@ -1,5 +1,6 @@
 """What stands for a whole slide in feature space."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,10 +30,10 @@ def level_span(store: "Store", slide: str, magnification: float) -> range | NDAr
 
 def commonest_level(store: "Store") -> float:
     """The level that the most slides have, and of those the nearest to 20×."""
-    levels = [level for slide in store.placements for level in store.records[slide].magnifications]
+    levels = Counter(level for slide in store.placements for level in store.records[slide].magnifications)
     if not levels:
         raise NotFoundError(f"The set {store.name!r} has no patches. See `fs status`.")
-    return max(set(levels), key=lambda level: (levels.count(level), -abs(level - 20)))
+    return max(levels, key=lambda level: (levels[level], -abs(level - 20)))
 
 
 def mean_feature(store: "Store", slide: str, magnification: float) -> NDArray[np.float32] | None:

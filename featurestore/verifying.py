@@ -133,15 +133,7 @@ def _read_records(root: Root, result: Verification) -> dict[str, dict[str, Any]]
                     batch.validate(full=True)
                     for row in batch.to_pylist():
                         if row["record_checksum"] != record_checksum(row):
-                            problem, file = (
-                                "its record's checksum is wrong",
-                                _file(tables.SLIDES_TABLE, fragment),
-                            )
-                            result.damage.append(
-                                Damage(
-                                    tables.SLIDES_TABLE, problem, row["slide"], file, revision=row["revision"]
-                                )
-                            )
+                            result.damage.append(_wrong_record(row, fragment))
                         else:
                             records[row["revision"]] = row | {"thumbnail": None, "mask": None}
         except FeatureStoreError as error:
@@ -176,15 +168,12 @@ def _check_set(
                 for batch in fragment.to_batches(batch_size=4096, batch_readahead=2):
                     batch.validate(full=True)
                     for slide, start, count in slide_runs(batch["slide"]):
-                        if stated and (slide, {stated["revision"]}) != (
-                            stated["slide"],
-                            set(batch["revision"].unique().to_pylist()),
-                        ):
+                        revisions = batch["revision"].unique().to_pylist()
+                        if stated and (slide, revisions) != (stated["slide"], [stated["revision"]]):
                             raise FeatureStoreError("its rows name another slide")
                         touched.add(slide)
-                        pending.setdefault(slide, (SlideRows(), _file(name, fragment)))[0].add(
-                            batch.slice(start, count)
-                        )
+                        rows, _ = pending.setdefault(slide, (SlideRows(), _file(name, fragment)))
+                        rows.add(batch.slice(start, count))
                     result.rows += len(batch)
         except FeatureStoreError as error:
             result.damage.append(_unreadable(name, fragment, error))
@@ -202,6 +191,11 @@ def _check_bytes(root: Root, table: str, fragment: LanceFragment) -> None:
     stated = fragment.metadata.metadata.get("file_checksum")
     if stated and stated != file_checksum(root, _file(table, fragment)):
         raise FeatureStoreError("its checksum is wrong")
+
+
+def _wrong_record(row: dict[str, Any], fragment: LanceFragment) -> Damage:
+    table, problem = tables.SLIDES_TABLE, "its record's checksum is wrong"
+    return Damage(table, problem, row["slide"], _file(table, fragment), revision=row["revision"])
 
 
 def _unreadable(table: str, fragment: LanceFragment, error: Exception) -> Damage:

@@ -96,12 +96,7 @@ def append_records(root: Root, records: list[SlideRecord]) -> None:
         table.add_columns(lacking)
     if records:
         fragment = _write_file(root, tables.SLIDES_TABLE, records_table(records))
-        _commit(
-            root,
-            tables.SLIDES_TABLE,
-            lance.LanceOperation.Append([fragment]),
-            table,
-        )
+        _commit(root, tables.SLIDES_TABLE, lance.LanceOperation.Append([fragment]), table)
 
 
 def commit(root: Root, name: str, updates: list[SlideUpdate]) -> list[SlideUpdate]:
@@ -203,9 +198,8 @@ def _commit(
         seen, operation, read_version=seen.version, storage_options=storage_options(root)
     )
     if isinstance(root, Path):
-        with suppress(
-            KeyError, FileNotFoundError
-        ):  # Only `fs gc` can have removed it, once there was a newer one.
+        # Only `fs gc` can have removed it, once there was a newer one.
+        with suppress(KeyError, FileNotFoundError):
             sync(manifest := root / tables.manifests(root, name)[committed.version])
             sync(manifest.parent)
 

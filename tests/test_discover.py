@@ -42,3 +42,20 @@ def test_no_slides_says_what_was_passed_over(tmp_path):
     touch(tmp_path, "p.svs.partial")
     with pytest.raises(FeatureStoreError, match="unfinished download"):
         discover([tmp_path])
+
+
+def test_pictures_count_only_with_a_scale_and_not_as_thumbnails_masks_or_plots(tmp_path):
+    plots = [
+        "report/index.html",
+        "report/pictures/0.jpg",
+        "run/run.json",
+        "run/roc.png",
+        "run/heatmaps/x.png",
+    ]
+    touch(tmp_path, *plots, "a_thumb.jpg", "b_mask.tif", "flat.png", "run/a.svs", "b.tif")
+    masks = [tmp_path / "b_mask.tif", tmp_path / "b.tif"]
+    found = discover([tmp_path], has_scale=True, masks=masks)
+    assert [file.slide for file in found.files] == ["b", "a", "flat"]
+    found = discover([tmp_path], masks=masks)
+    assert len(found.files) == 2
+    assert found.skipped["picture without a scale; give --mpp"] == [tmp_path / "flat.png"]

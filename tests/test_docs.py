@@ -1,35 +1,75 @@
+"""The manual's commands and code, run with a tiny encoder in place of each preset, and one epoch."""
+
+import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from featurestore.ingest import draw_tissue, write_slide
+import doc_files
+from featurestore.ingest import PRESETS, encoders
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-}
+# Other tests run the demo, Slurm and S3 for real.
+RECORDER = """
+fs() { [[ $1 == demo || $* == *s3://* ]] || { printf '%s\\0' "$@"; echo; }; }
+make() { :; }; sbatch() { :; }; gdc-client() { :; }; python() { test -f "$ROOT/$1"; }
+set -eu
+"""
+# These pages go on from a first `fs ingest`. The others start without a store.
+WITH_A_STORE = ("query.md", "search.md", "training.md", "slides.md", "import-export.md")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
 
 
 @pytest.fixture(scope="module")
-def demo_folder(ingest, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("docs")
-    for number in range(4):
-        write_slide(folder / f"slides/demo-{number:02}.svs", draw_tissue(3072, 2304, number))
-    ingest(folder / "slides", folder / "fs-demo/store", name="resnet50")
-    return folder
+def prepared(ingest, tiny_encoder, tmp_path_factory):
+    folder, tiny = tmp_path_factory.mktemp("docs"), encoders.resolve_encoder(tiny_encoder)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(
+            encoders,
+            "_look_up",
+            lambda name: (name, tiny.spec, Path(tiny_encoder)) if name in PRESETS else 1 / 0,
+        )
+        doc_files.write_slides(folder)
+        doc_files.write_tables(folder)
+        ingest(folder / "fs-demo/slides", folder / "fs-demo/store", encoder="resnet50")
+        ingest(folder / "tcga-brca", folder / "fs-store", encoder="resnet50")
+        doc_files.write_other_tools_files(folder)
+        yield folder
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_python_examples_run(demo_folder, monkeypatch, name):
-    monkeypatch.chdir(demo_folder)
-    exec(EXAMPLES[name], {})
+def test_every_command_and_example_runs(prepared, fs, monkeypatch, tmp_path, subtests):
+    for page in PAGES:
+        ignored = shutil.ignore_patterns(*["fs-store"] * (page.name not in WITH_A_STORE))
+        monkeypatch.chdir(shutil.copytree(prepared, tmp_path / page.stem, ignore=ignored))
+        Path("slides.csv").write_text("".join(blocks(page, "csv")))
+        variables = {**os.environ, "SLIDE": doc_files.SLIDES[0], "SHARED": "shared", "ROOT": str(ROOT)}
+        recorded = subprocess.check_output(
+            ["bash", "-c", RECORDER + "".join(blocks(page, "sh"))], env=variables, text=True
+        )
+        with subtests.test(page.name):
+            for arguments in (line.split("\0")[:-1] for line in recorded.splitlines()):
+                if arguments[0] == "train":
+                    arguments += ["--epochs", "1", *(() if "--splits" in arguments else ("--folds", "2"))]
+                ended = fs(*arguments)
+                assert ended.returncode == 0, (arguments, ended.stdout, ended.stderr)
+            for code in blocks(page, "python"):
+                exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

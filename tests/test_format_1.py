@@ -7,24 +7,29 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from featurestore import list_sets, open_store, verify
-from featurestore.writing import commit
+from featurestore import FeatureStoreError, list_sets, open_store, verify
+from featurestore.writing import commit, open_existing
 from featurestore_trainers import Run, predict
 from made_stores import stage
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-def test_a_store_of_format_1_opens_whole_and_can_be_added_to(tmp_path):
-    folder = shutil.copytree(FIXTURES / "store-1", tmp_path / "store")
-    expected = json.loads((FIXTURES / "store-1.json").read_text())
+# The first has another tissue rule and fewer columns. The second has views, patients and lost patches.
+KINDS = pytest.mark.parametrize("kind", ["1", "1-full"])
+
+
+@KINDS
+def test_a_store_of_format_1_opens_whole_and_can_be_added_to(tmp_path, kind):
+    folder = shutil.copytree(FIXTURES / f"store-{kind}", tmp_path / "store")
+    expected = json.loads((FIXTURES / f"store-{kind}.json").read_text())
     assert list_sets(folder) == sorted(expected) and verify(folder).damage == []
     for name, held in expected.items():
         store = open_store(folder, name)
         assert json.loads(store.recipe.to_json()).items() >= held["recipe"].items()
         assert store.slides().select(list(held["slides"])).to_pydict() == held["slides"]
         for slide, rows in held["rows"].items():
-            assert store.read_table(slide).select(list(rows)).to_pydict() == rows
+            assert store.scan([slide]).read_all().select(list(rows)).to_pydict() == rows
     store = open_store(folder, "ingested")
     assert store.record("a").thumbnail.startswith(b"\xff\xd8") and store.record("a").mask.startswith(
         b"\x89PNG"
@@ -32,13 +37,27 @@ def test_a_store_of_format_1_opens_whole_and_can_be_added_to(tmp_path):
     commit(
         folder,
         "ingested",
-        [stage(store, "new", {20: (np.zeros((1, 2), int), np.ones((1, store.recipe.width)))})],
+        [
+            stage(
+                store,
+                "new",
+                {20: (np.zeros((1, 2), int), np.ones((1 + store.recipe.views, store.recipe.width)))},
+            )
+        ],
     )
     assert verify(folder).damage == [] and "new" in open_store(folder, "ingested").records
 
 
-def test_a_run_of_format_1_predicts_as_it_did():
-    run = Run(FIXTURES / "run-1")
+def test_a_set_of_another_tissue_rule_is_never_extended(tmp_path):
+    folder = shutil.copytree(FIXTURES / "store-1", tmp_path / "store")
+    todays = open_store(FIXTURES / "store-1-full", "ingested").recipe.plain
+    with pytest.raises(FeatureStoreError, match="tissue_rule is otsu-chroma-1 there"):
+        open_existing(folder, "ingested", todays)
+
+
+@KINDS
+def test_a_run_of_format_1_predicts_as_it_did(kind):
+    run, store = Run(FIXTURES / f"run-{kind}"), open_store(FIXTURES / f"store-{kind}", "ingested")
     ((patients, scores),) = run.out_of_fold()
-    rows = {row["patient"]: row for row in predict(run, open_store(FIXTURES / "store-1", "ingested")).rows}
+    rows = {row["patient"]: row for row in predict(run, store).rows}
     assert [rows[patient.id]["p_1"] for patient in patients] == pytest.approx(scores[:, 1], abs=1e-5)

@@ -217,6 +217,14 @@ def test_what_cannot_be_embedded_says_what_it_is(scene, tmp_path):
             Slide(tmp_path / name)
 
 
+def test_a_picture_above_pillows_own_limit_opens(scene, tmp_path, monkeypatch):
+    monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 1000)
+    for name in ("large.jpg", "large.png"):
+        PIL.Image.fromarray(scene).save(tmp_path / name)
+        with Slide(tmp_path / name) as slide:
+            assert slide.width_px == 2048 and PIL.Image.MAX_IMAGE_PIXELS == 1000
+
+
 def test_absurd_sizes_are_refused_under_a_memory_cap(scene, tmp_path):
     def declare(name, tags, **options):
         tifffile.imwrite(tmp_path / name, scene[:64, :64], **options)

@@ -4,8 +4,10 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -79,3 +81,23 @@ def test_the_demo_contacts_nothing_beyond_loopback(tmp_path):
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "htons(53)" not in trace
+
+
+def test_an_ingest_with_nothing_to_do_loads_neither_ray_nor_torch(ingested, slides, tiny_encoder):
+    program = f"""
+import sys
+from featurestore.ingest import ingest
+assert len(ingest({str(slides)!r}, {str(ingested)!r}, encoder={tiny_encoder!r}).unchanged) == 3
+assert not {{"ray", "torch"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_gpu_benchmark_runs_without_ray_lance_or_a_network(tmp_path):
+    for name in ("ray", "lance", "lancedb"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    script = Path(__file__).parents[1] / "benchmarks/gpu.py"
+    ended = in_namespaces(
+        f"HF_HOME=$PWD PYTHONPATH=$PWD {sys.executable} {script} --device cpu --quick", tmp_path
+    )
+    assert "resnet50" in ended.stdout and "ht-mil" in ended.stdout

@@ -11,7 +11,7 @@ from featurestore.ingest import draw_tissue, write_slide
 from featurestore.ingest.masks import TissueMask
 from featurestore.ingest.pixels import sharpness
 from featurestore.ingest.tissue import find_tissue
-from spoiling import PENS, faded, inked
+from spoiling import PENS, STAINS, faded, inked, restained
 
 MIN_IOU = 0.9
 
@@ -81,6 +81,19 @@ def test_ink_is_not_tissue(section, pen, stain):
     image, ink = inked(faded(image, stain), PENS[pen], width_px=45, seed=1)
     assert patch_iou(image, truth & ~ink) >= MIN_IOU
     assert (find_tissue(image)[ink] == 128).mean() > 0.9
+
+
+def test_a_blue_pen_is_found_on_a_blue_counterstain(section):
+    image, ink = inked(as_ihc(section[0]), PENS["blue"], width_px=45, seed=1)
+    assert patch_iou(image, section[1] & ~ink) >= MIN_IOU
+
+
+@pytest.mark.parametrize("stain", sorted(STAINS.keys() - {"silver"}))
+def test_special_stains_are_not_ink(data, section, stain):
+    assert patch_iou(restained(section[0], stain), section[1]) >= MIN_IOU
+    for name in ("tma_spots.jpeg", "slide-scan.png"):
+        image = cv2.imread(data / "overviews" / name, cv2.IMREAD_COLOR_RGB)
+        assert (find_tissue(restained(image, stain))[find_tissue(image) == 255] == 255).mean() > 0.85
 
 
 def test_padding_is_not_ink(section):

@@ -15,7 +15,7 @@ def demo(
     folder: Annotated[Path, Argument(help="Where to put everything.")] = Path("fs-demo"),
     quick: Annotated[bool, Option("--quick", help="Only ingest four slides and query them.")] = False,
 ) -> None:
-    """Ingest made-up slides, train on them, and draw heatmaps."""
+    """Ingest made-up slides, search them, train on them, and write reports."""
     _draw_cohort(folder, _QUICK_SLIDES if quick else _SLIDES)
     store = ["--store", str(folder / "store")]
     _show("ingest", str(folder / "slides"), *store)
@@ -23,24 +23,16 @@ def demo(
     _show("query", "demo-01", "--magnification", "10", *store)
     if quick:
         return
+    query = ["demo-01", "--at", "20,5,4", "--exclude", "slide", "-k", "5"]
+    _show("search", *query, "-o", str(folder / "hits.png"), *store)
+    _show("report", "-o", str(folder / "report"), *store)
     labels, runs = ["--labels", str(folder / "labels.csv"), "--target", "diagnosis"], folder / "runs"
     schedule = ["--folds", "3", "--epochs", "8", "--lr", "1e-4", "--batch-size", "2"]
-    _show(
-        "train",
-        "paths",
-        "ht-mil",
-        *labels,
-        *schedule,
-        "-O",
-        "top_k=4",
-        "-O",
-        "group_size=2",
-        "--out",
-        str(runs),
-        *store,
-    )
+    options = ["-O", "top_k=4", "-O", "group_size=2"]
+    _show("train", "paths", "ht-mil", *labels, *schedule, *options, "--out", str(runs), *store)
     for model in ("paths", "ht-mil"):
         _show("heatmap", str(runs / model), "demo-01", *store)
+    _show("report", str(runs), "-o", str(folder / "report-runs"), *store)
 
 
 def _draw_cohort(folder: Path, count: int) -> None:

@@ -179,18 +179,13 @@ def index(
 ) -> None:
     """Build or update the vector index, which speeds up searches of a large set."""
     result = featurestore.build_index(featurestore.open_store(store, feature_set))
+    patches = counted(result.rows, "patch", "patches")
     if as_json:
         print_json(asdict(result))
     elif result.added_rows:
-        print(
-            f"Indexed {result.added_rows:,} of {counted(result.rows, 'patch', 'patches')}; the rest were "
-            "already."
-        )
+        print(f"The index covers all {patches}, of which {result.added_rows:,} are new to it.")
     else:
-        print(
-            f"Nothing to do for {counted(result.rows, 'patch', 'patches')}: they are indexed, or too few "
-            "to need it."
-        )
+        print(f"Nothing to do for {patches}: they are indexed, or too few to need it.")
 
 
 def report(

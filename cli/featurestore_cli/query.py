@@ -36,19 +36,10 @@ def status(
     for number, report in enumerate(reports):
         recipe = featurestore.Recipe.from_dict(report["recipe"])
         print("\n" * bool(number) + f"Set {report['feature_set']}, version {report['version']}")
+        states = ", ".join(f"{count} {state}" for state, count in report["counts"].items())
+        levels = [f"{n:,} at {featurestore.format_levels([float(m)])}" for m, n in report["patches"].items()]
         print_table(
-            [
-                ("Encoder", recipe.describe()),
-                ("Slides", ", ".join(f"{count} {state}" for state, count in report["counts"].items())),
-                (
-                    "Patches",
-                    ", ".join(
-                        f"{n:,} at {featurestore.format_levels([float(m)])}"
-                        for m, n in report["patches"].items()
-                    )
-                    or "none",
-                ),
-            ]
+            [("Encoder", recipe.describe()), ("Slides", states), ("Patches", ", ".join(levels) or "none")]
         )
         listed = [row for row in report["slides"] if slides or row["status"] != "done"]
         if listed:
@@ -61,15 +52,12 @@ def status(
 
 def _report(store: "featurestore.Store") -> dict[str, Any]:
     states = Counter(record.status for record in store.records.values())
-    patches: Counter[float] = Counter()
-    for record in store.records.values():
-        patches.update(dict(zip(record.magnifications, record.patches, strict=True)))
     return {
         "feature_set": store.name,
         "version": store.version,
         "recipe": asdict(store.recipe),
         "counts": {state: states[state] for state in ("done", "empty", "failed")},
-        "patches": {f"{level:g}": patches[level] for level in sorted(patches)},
+        "patches": {f"{level:g}": count for level, count in store.patch_counts().items()},
         "slides": store.slides().to_pylist(),
     }
 
@@ -114,9 +102,10 @@ def query(
     patches = counted(len(rows), "patch", "patches")
     if output:
         _save(rows, output)
-        print_json({"output": output, "patches": len(rows)}) if as_json else print(
-            f"Wrote {patches} to {output}."
-        )
+        if as_json:
+            print_json({"output": output, "patches": len(rows)})
+        else:
+            print(f"Wrote {patches} to {output}.")
     elif as_json:
         print_json(rows.slice(0, limit).to_pylist())
     else:

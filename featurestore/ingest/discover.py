@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from ..errors import FeatureStoreError, NotFoundError
-from ..names import PICTURE_EXTENSIONS, SLIDE_EXTENSIONS, slide_id
+from ..names import PICTURE_EXTENSIONS, SLIDE_EXTENSIONS, loose_id, slide_id
 from ..progress import describe_skipped
 from .companions import companions_of, dicom_series
 from .slide_table import SlideRow, SlideTable
@@ -61,18 +61,12 @@ def discover(
         if not root.exists():
             raise NotFoundError(f"{root} does not exist.")
         candidates += _slides_under(root, skipped) if root.is_dir() else [root]
-    files = _as_slides(candidates, table, skipped)
-    table_masks = (path for row in table.rows for path in (row.mask, row.region) if path)
-    parts = {
-        path.resolve() for path in (*masks, *table_masks, *(c for file in files for c in file.companions))
-    }
+    files = _standalone(_as_slides(candidates, table, skipped), table, masks)
     proper = {file.slide for file in files if file.path.suffix.lower() not in PICTURE_EXTENSIONS}
     named = set(roots)
 
     found: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
     for file in files:
-        if (real := file.path.resolve()) in parts:
-            continue
         is_picture = file.path.suffix.lower() in PICTURE_EXTENSIONS and file.path not in named
         if is_picture and not file.row.file.lower().endswith(PICTURE_EXTENSIONS):
             if _beginnings(file.slide) & proper:
@@ -81,7 +75,7 @@ def discover(
             if proper and not (has_scale or file.row.mpp):
                 skipped["picture without a scale; give --mpp"].append(file.path)
                 continue
-        found[file.slide].setdefault(real, file)
+        found[file.slide].setdefault(file.path.resolve(), file)
 
     if clashes := [list(same.values()) for same in found.values() if len(same) > 1]:
         listed = "\n".join("  " + " and ".join(str(file.path) for file in clash) for clash in clashes[:10])
@@ -125,6 +119,18 @@ def _as_slides(paths: list[Path], table: SlideTable, skipped: Skipped) -> list[S
     return list(files.values())
 
 
+def _standalone(files: list[SlideFile], table: SlideTable, masks: Collection[Path]) -> list[SlideFile]:
+    """Without the files that are another slide's companions or masks."""
+    parts = {part for file in files for part in file.companions}
+    parts |= {path for row in table.rows for path in (row.mask, row.region) if path}
+    # A folder of masks can hold the slides too, and then a slide's mask is the smaller file of its name.
+    largest = {loose_id(file.slide): file for file in sorted(files, key=lambda file: file.size_bytes)}
+    smaller = (f for f in files if largest.get(loose_id(f.slide).removesuffix("_mask"), f).path != f.path)
+    others = {path.resolve() for path in parts}
+    others |= {file.path.resolve() for file in smaller} & {path.resolve() for path in masks}
+    return [file for file in files if file.path.resolve() not in others] if others else files
+
+
 def _beginnings(name: str) -> set[str]:
     """`a_thumb` begins with `a`."""
     return {name[: match.start()] for match in re.finditer(r"[\W_]|$", name)}
@@ -144,9 +150,10 @@ def _slides_under(root: Path, skipped: Skipped) -> Iterator[Path]:
         subfolders[:] = sorted(
             name for name in subfolders if not name.startswith(".") and not name.endswith(".lance")
         )
+        ignored = PICTURE_EXTENSIONS if _holds_plots(real) else ()
         for name in sorted(names):
             path = Path(folder, name)
-            if name.startswith("."):
+            if name.startswith(".") or name.lower().endswith(ignored):
                 continue
             if reason := _SKIP_REASONS.get(path.suffix.lower()):
                 skipped[reason].append(path)
@@ -158,6 +165,12 @@ def _slides_under(root: Path, skipped: Skipped) -> Iterator[Path]:
                 skipped["name is not UTF-8"].append(path)
             else:
                 yield path
+
+
+def _holds_plots(folder: Path) -> bool:
+    """A run's folder and a report's have pictures, which are not slides."""
+    sign = {"heatmaps": "../run.json", "pictures": "../index.html"}.get(folder.name, "run.json")
+    return (folder / sign).exists()
 
 
 def _has_stray_bytes(path: Path) -> bool:

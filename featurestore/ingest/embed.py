@@ -168,6 +168,5 @@ def _undamaged(patches: Iterable[Patch], lost: list[Patch], limited: Mapping[flo
             if losses > max(_ALWAYS_BEARABLE_LOSSES, MAX_LOST_SHARE * total) or losses == total:
                 raise SlideError(
                     f"Damaged tiles touch more than {MAX_LOST_SHARE:.0%} of its {total:,} patches at "
-                    f"{finest:g}×. "
-                    "Download or export it again."
+                    f"{finest:g}×. Download or export it again."
                 )

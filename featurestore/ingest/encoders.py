@@ -74,10 +74,9 @@ def _look_up(name: str) -> tuple[str, EncoderSpec, Path | None]:
     if name.startswith(_HUB_PREFIX):
         hub_id = name.removeprefix(_HUB_PREFIX)
         # The hub's config leaves out how these pool, and some of their layers.
-        if preset := next(
-            (key for key, spec in PRESETS.items() if spec.gated and spec.hub_id == hub_id), None
-        ):
-            return preset, PRESETS[preset], None
+        for preset, spec in PRESETS.items():
+            if spec.gated and str(spec.hub_id).lower() == hub_id.lower():
+                return preset, spec, None
         config_file = download(hub_id, ("config.json",))
         if _read_config(config_file).get("model_type") in _TRANSFORMER_TYPES:
             download(hub_id, ("preprocessor_config.json",))
@@ -96,8 +95,7 @@ def _describe_folder(folder: Path) -> EncoderSpec:
     if config.get("model_type") not in _TRANSFORMER_TYPES or "auto_map" in config:
         raise FeatureStoreError(
             f"{folder} holds neither a timm model nor a plain ViT or DINOv2 of transformers. Load it in a "
-            "function "
-            "of your own, and give --encoder FILE.py:FUNCTION."
+            "function of your own, and give --encoder FILE.py:FUNCTION."
         )
     preparing = _read_config(folder / "preprocessor_config.json")
     size_px = config.get("image_size", 224) if config["model_type"] == "vit" else 224
@@ -135,9 +133,8 @@ def _describe_timm(architecture: str, config: str) -> EncoderSpec:
         (folder / "spec.json").write_text(json.dumps(asdict(_ask_timm(architecture))))
 
     with tempfile.TemporaryDirectory() as scratch:
-        values = _read_config(
-            cached_folder("specs", architecture + config, describe, Path(scratch)) / "spec.json"
-        )
+        folder = cached_folder("specs", architecture + config, describe, Path(scratch))
+        values = _read_config(folder / "spec.json")
     values.update({name: tuple(values[name]) for name in ("hub_files", "mean", "std")})
     return EncoderSpec(**values)
 

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -65,9 +65,8 @@ class TorchEngine:
     def __init__(self, network: "PatchNetwork", device: str, lanes: int, half: bool) -> None:
         import torch
 
-        self._network = network.to(
-            device, memory_format=getattr(network, "memory_format", torch.channels_last)
-        )  # type: ignore[call-overload]
+        layout = getattr(network, "memory_format", torch.channels_last)
+        self._network = network.to(device, memory_format=layout)  # type: ignore[call-overload]
         if device == "cuda":
             torch.cuda.synchronize()  # The lanes' streams do not wait for the one that moved the weights.
         self._device, self._half = device, half
@@ -169,10 +168,14 @@ def _export(plan: EnginePlan, folder: Path) -> None:
     # Traced with two patches and tried with three, since a model can bake the batch's size in.
     probe = list(np.random.default_rng(0).integers(256, size=(3, size_px, size_px, 3), dtype=np.uint8))
     expected = TorchEngine(network, "cpu", lanes=1, half=False)(probe)
-    with suppress(Exception):  # Any operator may be unsupported, and the two libraries' errors share no base.
+    try:
         export_onnx(network, size_px, folder / _ONNX_FILE)
         answer = OnnxEngine(folder / _ONNX_FILE, 1)(probe)
         if np.linalg.norm(answer - expected) <= _MAX_EXPORT_ERROR * np.linalg.norm(expected):
             return
+    except (OSError, MemoryError):  # Passing trouble must not be cached as the model's.
+        raise
+    except Exception:  # Any operator may be unsupported, and the two libraries' errors share no base.
+        pass
     for file in folder.iterdir():
         file.unlink()

@@ -38,17 +38,14 @@ def estimate(plan: IngestPlan) -> Estimate:
     jobs, root = [job for job in plan.jobs if job.file.slide not in failed], plan.root
     count, threads = min(SAMPLED_SLIDES, len(jobs)), Threads(cpu_count(), "read")
     sample = [jobs[(2 * number + 1) * len(jobs) // (2 * count)] for number in range(count)]
+    any_recipe = next(iter(plan.sets.values())).recipe
     patches = row_bytes = picture_bytes = 0
     for job in progress_bar("Sampling", count, plan.verbose and count > 0, iterable=sample):
         try:
-            with map_slide(
-                job.file.path, plan.sets[min(job.stored)].recipe, job.scale, threads, job.masks
-            ) as mapped:
+            with map_slide(job.file.path, any_recipe, job.scale, threads, job.masks) as mapped:
                 for name, stored in job.stored.items():
-                    levels, recipe = (
-                        filter(mapped.grid.has_level, _levels_to_embed(job, stored)),
-                        plan.sets[name].recipe,
-                    )
+                    recipe = plan.sets[name].recipe
+                    levels = filter(mapped.grid.has_level, _levels_to_embed(job, stored))
                     patches += (own := sum(len(mapped.mask.keys(level)) for level in levels))
                     vector_bytes = (1 + recipe.views) * recipe.width * np.dtype(recipe.dtype).itemsize
                     row_bytes += own * (vector_bytes + _KEY_BYTES_PER_PATCH)
@@ -56,16 +53,11 @@ def estimate(plan: IngestPlan) -> Estimate:
         except SlideError as error:
             failed[job.file.slide] = str(error)
     factor = sum(job.file.size_bytes for job in jobs) / max(1, sum(job.file.size_bytes for job in sample))
-    patches, size_bytes = (
-        round(patches * factor),
-        round(row_bytes * factor + picture_bytes * len(jobs) / max(1, count)),
-    )
+    size_bytes = round(row_bytes * factor + picture_bytes * len(jobs) / max(1, count))
     free_bytes = None
     if isinstance(root, Path):
-        free_bytes = shutil.disk_usage(
-            next(folder for folder in (root, *root.parents) if folder.exists())
-        ).free
-    return Estimate(len(jobs), count, patches, size_bytes, free_bytes, failed)
+        free_bytes = shutil.disk_usage(next(filter(Path.exists, (root, *root.parents)))).free
+    return Estimate(len(jobs), count, round(patches * factor), size_bytes, free_bytes, failed)
 
 
 def _levels_to_embed(job: Job, stored: SlideRecord | None) -> Sequence[float]:

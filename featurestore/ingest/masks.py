@@ -92,10 +92,7 @@ def _clear_unscanned(pixels: NDArray[np.uint8], slide: Slide, px_per_slide_px: N
     pixels[:, math.ceil(slide.width_px * px_per_slide_px[0]) :] = MASK_GLASS
     pixels[math.ceil(slide.height_px * px_per_slide_px[1]) :] = MASK_GLASS
     if isinstance(level := slide.levels[0], TiledLevel) and level.absent_tiles.any():
-        columns, rows = (
-            (
-                (np.arange(pixels.shape[1 - axis]) + 0.5) / px_per_slide_px[axis] // level.tile_size[axis]
-            ).astype(int)
-            for axis in (0, 1)
-        )
+        tile_width, tile_height = px_per_slide_px * level.tile_size
+        rows = ((np.arange(pixels.shape[0]) + 0.5) / tile_height).astype(int)
+        columns = ((np.arange(pixels.shape[1]) + 0.5) / tile_width).astype(int)
         pixels[level.absent_tiles.take(rows, 0, mode="clip").take(columns, 1, mode="clip")] = MASK_GLASS

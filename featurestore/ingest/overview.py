@@ -38,10 +38,8 @@ def read_overview(slide: Slide, grid: SlideGrid, threads: Threads) -> Overview:
     """At the scale for finding tissue, or finer where a thumbnail needs it."""
     (left, top, right, bottom), across = slide.bounds, grid.base_footprint_px
     down = across * grid.aspect
-    rows, columns = (
-        range(int(top / down), math.ceil(bottom / down)),
-        range(int(left / across), math.ceil(right / across)),
-    )
+    rows = range(int(top / down), math.ceil(bottom / down))
+    columns = range(int(left / across), math.ceil(right / across))
     cell_px = grid.patch_size_px // TISSUE_DOWNSAMPLE
     while cell_px * max(len(rows), len(columns)) < THUMBNAIL_PX and 4 * cell_px <= min(across, down):
         cell_px *= 2
@@ -77,12 +75,9 @@ def make_thumbnail(overview: Overview, slide: Slide, grid: SlideGrid) -> bytes:
     cells = np.divide(slide.bounds, grid.base_footprint_px * np.array([1, grid.aspect] * 2))
     corners = (cells - [overview.columns.start, overview.rows.start] * 2) * overview.cell_px
     left, top, right, bottom = np.rint(corners).astype(int).tolist()
-    scanned = overview.pixels[
-        min(top, bottom - 1) if bottom else 0 : max(bottom, 1),
-        min(left, right - 1) if right else 0 : max(right, 1),
-    ]
+    right, bottom = max(right, 1), max(bottom, 1)
+    scanned = overview.pixels[min(top, bottom - 1) : bottom, min(left, right - 1) : right]
     shrink = max(1, max(scanned.shape) / THUMBNAIL_PX)
-    small = resize(
-        scanned, max(1, round(scanned.shape[1] / shrink)), max(1, round(scanned.shape[0] / shrink))
-    )
+    height_px, width_px = (max(1, round(side / shrink)) for side in scanned.shape[:2])
+    small = resize(scanned, width_px, height_px)
     return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(small), 75, colorsubsampling="420"))

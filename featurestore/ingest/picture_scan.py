@@ -1,29 +1,32 @@
 """Reading a PNG or JPEG as a slide."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
 
 from ..errors import SlideError
 from .scans import FlatLevel, Scan, check_colours, check_size
 
-_KINDS = {b"\x89PNG": PngImageFile, b"\xff\xd8\xff": JpegImageFile}
+_LIMIT_LOCK = threading.Lock()
 
 
 def load_picture(path: Path) -> PIL.Image.Image | None:
-    """None for other kinds of file. `PIL.Image.open` would refuse sizes that are usual here."""
+    """None for other kinds of file."""
     with path.open("rb") as file:
-        start = file.peek(4)
-        kind = next((kind for magic, kind in _KINDS.items() if start.startswith(magic)), None)
-        if kind is None:
-            return None
         try:
-            picture = kind(file)
+            # Pillow's limit is global, and below sizes that are usual here. Ours is checked instead.
+            with _LIMIT_LOCK:
+                limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, None
+                try:
+                    picture = PIL.Image.open(file, formats=["PNG", "JPEG"])
+                finally:
+                    PIL.Image.MAX_IMAGE_PIXELS = limit
             check_size(*picture.size, is_flat=True)
             picture.load()
+        except PIL.UnidentifiedImageError:
+            return None
         except (OSError, SyntaxError, ValueError) as error:
             raise SlideError(f"It is cut short or damaged ({error}). Download or export it again.") from error
     return picture

@@ -33,8 +33,7 @@ class Scale:
             raise SlideError(
                 f"{width_px} × {height_px} pixels at {self.mpp:g} µm make {area_mm2:,.0f} mm² and "
                 f"{rows * columns:,} patches, above the limit of {MAX_AREA_MM2:,} mm² or "
-                f"{MAX_BASE_PATCHES:,}. "
-                "If the scale is wrong, give --mpp with --force-mpp."
+                f"{MAX_BASE_PATCHES:,}. If the scale is wrong, give --mpp with --force-mpp."
             )
         return grid
 

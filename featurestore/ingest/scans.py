@@ -67,6 +67,5 @@ def check_colours(bits: int, channels: int) -> None:
         kind = "greyscale" if channels == 1 else "colour" if channels in (3, 4) else f"{channels}-channel"
         raise SlideError(
             f"It is a {bits}-bit {kind} image, as fluorescence scans and masks are. Only 8-bit RGB "
-            "brightfield "
-            "slides can be embedded."
+            "brightfield slides can be embedded."
         )

@@ -79,15 +79,7 @@ def _pyramid(tiff: tifffile.TiffFile, is_aperio: bool) -> list[list[Any]]:
     levels = stacks[:1]
     for pages in stacks[1:]:
         page = pages[0].keyframe
-        factor = round(full.imagewidth / page.imagewidth)
-        # A label or a thumbnail is not a whole factor smaller on both axes.
-        is_level = max(
-            abs(full.imagewidth / factor - page.imagewidth),
-            abs(full.imagelength / factor - page.imagelength),
-        ) <= 1 or (
-            (is_aperio or page.is_reduced)
-            and abs(full.imagelength * page.imagewidth / full.imagewidth - page.imagelength) <= 2
-        )
+        is_level = _is_level_of(full, page, is_flagged=is_aperio or page.is_reduced)
         if is_level and page.is_tiled and page.imagewidth < _width(levels[-1]):
             if (page.bitspersample, page.samplesperpixel) == (full.bitspersample, full.samplesperpixel):
                 levels.append(pages)
@@ -97,19 +89,25 @@ def _pyramid(tiff: tifffile.TiffFile, is_aperio: bool) -> list[list[Any]]:
     return [pages if full.samplesperpixel == 1 else [pages[len(pages) // 2]] for pages in levels]
 
 
+def _is_level_of(full: Any, page: Any, is_flagged: bool) -> bool:
+    """A label or a thumbnail is not a whole factor smaller on both axes. A flagged level need not be."""
+    width, height = full.imagewidth, full.imagelength
+    factor = round(width / page.imagewidth)
+    if abs(width / factor - page.imagewidth) <= 1 and abs(height / factor - page.imagelength) <= 1:
+        return True
+    return bool(is_flagged and abs(height * page.imagewidth / width - page.imagelength) <= 2)
+
+
 def _width(pages: list[Any]) -> int:
     return int(pages[0].keyframe.imagewidth)
 
 
 def _scan_of(tiff: tifffile.TiffFile, stacks: list[list[Any]], is_aperio: bool, resources: ExitStack) -> Scan:
     for page in (page for pages in stacks for page in pages):
-        if len(page.dataoffsets) != np.prod(page.keyframe.chunked):
-            check_size(
-                page.keyframe.imagewidth, page.keyframe.imagelength, is_flat=not page.keyframe.is_tiled
-            )
+        if len(page.dataoffsets) != np.prod((layout := page.keyframe).chunked):
+            check_size(layout.imagewidth, layout.imagelength, is_flat=not layout.is_tiled)
             raise ValueError(
-                f"it lists too few tiles for {page.keyframe.imagewidth:,} × {page.keyframe.imagelength:,} "
-                "pixels"
+                f"it lists too few tiles for {layout.imagewidth:,} × {layout.imagelength:,} pixels"
             )
         if (needed := int(np.add(page.dataoffsets, page.databytecounts).max())) > tiff.filehandle.size:
             raise SlideError(

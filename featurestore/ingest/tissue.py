@@ -28,7 +28,8 @@ _MAX_INK_TEXTURE, _MAX_DARK_INK_TEXTURE, _MAX_STROKE_TEXTURE = 7.0, 5.0, 2.5
 # Area over the square of the half-width: about 3 for a disc, and 4 times length over width for a stroke.
 _MIN_STROKE_ELONGATION = 16
 _MIN_INK_PX, _MIN_STAINED_PX, _MIN_FAINT_PX, _MAX_HOLE_PX = 40, 64, 1024, 256
-_INK_FRINGE_PX, _MAX_STREAK_PX = 12, 2000
+_INK_FRINGE_PX, _MAX_STREAK_PX, _MIN_SMOOTH_INK_PX = 12, 2000, 11
+_MIN_STAIN_SHARE = 0.1
 _SAMPLED_PX = 1 << 16
 
 
@@ -68,8 +69,7 @@ def _require_brightfield(sample: Image) -> None:
     lit = darkest[(brightest > 8) & (darkest < 250)]
     if len(lit) and np.mean(darkest < 25) > 0.25 and np.quantile(lit, 0.8) < 60:
         raise SlideError(
-            "It looks like a fluorescence scan: light on a dark ground. Only brightfield slides can be "
-            "embedded."
+            "It looks like a fluorescence scan: light on a dark ground. Only brightfield can be embedded."
         )
 
 
@@ -110,10 +110,16 @@ def _find_ink(
     ink = _regions(is_blue | is_green | is_yellow, texture, _MAX_INK_TEXTURE)
     # A thin or streaked line is mostly edge, which adds texture.
     ink |= _regions(is_blue | is_green, texture, 2 * _MAX_INK_TEXTURE, max_px=_MAX_STREAK_PX)
+    ink |= _opened(is_blue & (cv2.subtract(blue, red) > 120), 3)
+    is_tinted = green_over_red > 8
+    if ink.any() and _is_common_stain(is_tinted & (chroma > 30), darkest, texture, ink):
+        # As in a trichrome. Colour then proves nothing, and only what is quite smooth is ink.
+        is_smooth = texture < _MAX_STROKE_TEXTURE
+        ink = _opened((is_blue | is_green | is_yellow) & is_smooth, _MIN_SMOOTH_INK_PX)
+        is_blue, is_green, is_tinted = is_blue & is_smooth, is_green & is_smooth, is_tinted & is_smooth
     ink |= _regions(is_reddish & (red_over_green > 140), texture, _MAX_DARK_INK_TEXTURE)
     ink |= _regions(is_black, texture, _MAX_INK_TEXTURE)
     ink |= _regions(is_dark, texture, _MAX_DARK_INK_TEXTURE)
-    ink |= _opened(is_blue & (cv2.subtract(blue, red) > 120), 3)
     # A violet, pink, brown or dry pen has a stain's colour, so it must also be shaped like a stroke.
     for colour in ((chroma > 90) & (darkest < brightest // 9 * 4) & ~ink, is_grey):
         ink |= _regions(colour, texture, _MAX_STROKE_TEXTURE, _MIN_STROKE_ELONGATION)
@@ -122,9 +128,16 @@ def _find_ink(
     padding = _padding(ink & is_black, brightest)
     ink &= ~_grown(padding, 2)
     # A stroke is paler where the pen was lifted, and towards its edges.
-    is_thin_ink = is_blue | is_green | (green_over_red > 8) | is_dark | is_grey
+    is_thin_ink = is_blue | is_green | is_tinted | is_dark | is_grey
     is_thin_ink |= is_black | ((is_reddish | (brightest < 110)) & (texture < _MAX_STROKE_TEXTURE))
     return ink | (_grown(ink, _INK_FRINGE_PX) & is_thin_ink), padding
+
+
+def _is_common_stain(colour: Area, darkest: Plane, texture: Plane, ink: Area) -> bool:
+    """Whether much of what is plainly tissue, clear of any supposed ink, has this colour."""
+    plain = (texture >= _MIN_TEXTURE) & (darkest < 225) & ~_grown(ink, 3)
+    coloured_px, plain_px, ink_px = map(np.count_nonzero, (plain & colour, plain, ink))
+    return bool(coloured_px > _MIN_STAIN_SHARE * max(plain_px, ink_px))
 
 
 def _regions(
@@ -162,9 +175,8 @@ def _padding(black: Area, brightest: Plane) -> Area:
 def _without_specks(tissue: Area, stained: Area) -> Area:
     """A fragment needs some clear stain, or else some size. On a tiny picture less will do."""
     labels, areas = _parts(tissue)
-    kept = np.bincount(labels[stained & tissue], minlength=len(areas)) >= min(
-        _MIN_STAINED_PX, tissue.size // 16
-    )
+    stained_px = np.bincount(labels[stained & tissue], minlength=len(areas))
+    kept = stained_px >= min(_MIN_STAINED_PX, tissue.size // 16)
     kept |= areas >= min(_MIN_FAINT_PX, tissue.size // 4)
     return np.asarray(kept.take(labels) & tissue)
 

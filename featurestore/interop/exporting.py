@@ -104,6 +104,7 @@ def _copy(store: Store, copy: Store, chosen: Iterable[tuple[str, list[float]]]) 
                 path=None,
                 revision=new_revision(),
                 magnifications=levels,
+                lost_patches=[key for key in record.lost_patches if key[0] in levels],
                 patches=[record.patches[number] for number in kept],
                 grid_shapes=[record.grid_shapes[number] for number in kept if record.grid_shapes],
             )

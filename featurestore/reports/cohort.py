@@ -66,9 +66,6 @@ def report_cohort(
         slide: site for slide in store.records if (site := barcode_site(store.patients.get(slide, slide)))
     }
     known = {**(labels or {}), **({"site": sites} if sites and "site" not in (labels or {}) else {})}
-    patches: Counter[float] = Counter()
-    for record in records:
-        patches.update(dict(zip(record.magnifications, record.patches, strict=True)))
     flagged = [survey for survey in surveys if survey.suspicion >= FLAGGED_FROM]
     _write_table(page.path.with_name("slides.csv"), surveys)
     path = page.write(
@@ -78,7 +75,7 @@ def report_cohort(
         flagged_from=FLAGGED_FROM,
         flagged=len(flagged),
         statuses=Counter(record.status for record in records),
-        patches={format_levels([m]): patches[m] for m in sorted(patches)},
+        patches={format_levels([m]): patches for m, patches in store.patch_counts().items()},
         scanners=Counter(scanners.values()).most_common(),
         scanner_of=scanners,
         labels=known,

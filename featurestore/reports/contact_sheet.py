@@ -30,13 +30,10 @@ def patch_pictures(
         return [np.full((8, 8, 3), 235, np.uint8)] * len(keys), False
     canvas, cuts = SlideCanvas(record, 1024), []
     for level, u, v in keys:
-        size = store.footprint_px(slide, level) * np.array([1, record.aspect])
+        size = store.extent_px(slide, level)
         left, top, right, bottom = canvas.box(np.array([[u, v]]) * size, size)[0].tolist()
-        cuts.append(
-            np.pad(canvas.picture, [(0, bottom), (0, right), (0, 0)], constant_values=255)[
-                top:bottom, left:right
-            ]
-        )
+        padded = np.pad(canvas.picture, [(0, bottom), (0, right), (0, 0)], constant_values=255)
+        cuts.append(padded[top:bottom, left:right].copy())
     return cuts, False
 
 

@@ -55,9 +55,8 @@ class Page:
     def inline(figure: Figure) -> Markup:
         """As SVG, in which matplotlib draws users' text as outlines."""
         svg = io.StringIO()
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # A font lacks some scripts, and says so for each letter.
+        # A font lacks some scripts, and says so for each letter.
+        with warnings.catch_warnings(action="ignore"):
             figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return Markup(svg.getvalue()[svg.getvalue().index("<svg") :])
 

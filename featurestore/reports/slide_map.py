@@ -37,10 +37,8 @@ def draw_maps(surveys: Sequence[Survey], colourings: Mapping[str, Mapping[str, s
     flagged = np.array([survey.suspicion >= FLAGGED_FROM for survey in placed])
     # One spoiled slide would otherwise take an axis for itself.
     ordinary = means[~flagged] if (~flagged).sum() >= _MIN_FITTED_SLIDES else means
-    points, nearest = (
-        principal_components(means, ordinary, 2, _MAX_FITTED_SLIDES),
-        nearest_rows(means, 1)[1][:, 0],
-    )
+    points = principal_components(means, ordinary, 2, _MAX_FITTED_SLIDES)
+    nearest = nearest_rows(means, 1)[1][:, 0]
     shares = points.var(0) / max(means.var(0).sum(), 1e-12)
     places = {survey.record.slide: number for number, survey in enumerate(surveys)}
     links = np.array([f"#slide-{places[survey.record.slide]}" for survey in placed])

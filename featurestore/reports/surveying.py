@@ -59,10 +59,8 @@ def survey_slide(store: Store, record: SlideRecord, level: float | None, page: P
         tissue_shares, _, sharpness = levels.get(level, levels[max(levels)]).measures.T
         # A patch that is mostly glass says little about focus.
         if len(known := sharpness[(tissue_shares >= np.median(tissue_shares)) & np.isfinite(sharpness)]):
-            survey.sharpness, survey.blurred_share = (
-                float(np.median(known)),
-                float(np.mean(known < BLURRED_BELOW)),
-            )
+            survey.sharpness = float(np.median(known))
+            survey.blurred_share = float(np.mean(known < BLURRED_BELOW))
         if store.recipe.coordinates != "none":
             survey.features_picture = page.add_picture(_features_picture(store, record, canvas))
     return survey
@@ -105,7 +103,7 @@ def _features_picture(store: Store, record: SlideRecord, canvas: SlideCanvas | N
     colours = (30 + 210 * ((scores - low) / (high - low).clip(1e-12)).clip(0, 1)).astype(np.uint8)
     size = np.full(2, 2.0**halvings)
     if canvas:
-        size *= store.footprint_px(record.slide, level) * np.array([1, record.aspect])
+        size *= store.extent_px(record.slide, level)
     xy = (index.uvxy[firsts, :2] >> halvings) * size
     canvas = canvas or SlideCanvas(
         SlideRecord(slide="", feature_set="", status="done"), _PICTURE_PX, xy.max(0) + size

@@ -60,26 +60,14 @@ def standardised_means(surveys: Sequence[Survey]) -> tuple[list[Survey], NDArray
 def _by_itself(survey: Survey) -> Iterator[Finding]:
     record = survey.record
     if record.status != "done":
-        yield (
-            survey,
-            "status",
-            200 if record.status == "failed" else 150,
-            f"{record.status.title()}: {record.reason}",
-        )
+        words = f"{record.status.title()}: {record.reason}"
+        yield survey, "status", 200 if record.status == "failed" else 150, words
     if survey.ink_share and survey.ink_share > 0.05:
-        yield (
-            survey,
-            "ink",
-            min(75, 35 + 120 * survey.ink_share),
-            f"Much ink: {survey.ink_share:.0%} of ink and tissue",
-        )
+        words = f"Much ink: {survey.ink_share:.0%} of ink and tissue"
+        yield survey, "ink", min(75, 35 + 120 * survey.ink_share), words
     if survey.blurred_share and survey.blurred_share > 0.2:
-        yield (
-            survey,
-            "blur",
-            40 + 40 * survey.blurred_share,
-            f"Blurred: {survey.blurred_share:.0%} of patches",
-        )
+        words = f"Blurred: {survey.blurred_share:.0%} of patches"
+        yield survey, "blur", 40 + 40 * survey.blurred_share, words
     if record.lost_patches:
         yield survey, "damage", 55, f"Damaged tiles cost {len(record.lost_patches)} patches"
     if not record.mpp or not record.fingerprint:
@@ -90,12 +78,8 @@ def _by_itself(survey: Survey) -> Iterator[Finding]:
     elif record.mpp_source != "header" and not record.header_mpp:
         yield survey, "no scale", 20, f"Scale not in the file: {used}, from the {record.mpp_source}"
     if record.objective_power and not 1 / 1.4 < record.objective_power * record.mpp / MPP_AT_1X < 1.4:
-        yield (
-            survey,
-            "objective",
-            60,
-            f"Scale of {used} contradicts the {record.objective_power:g}× objective",
-        )
+        words = f"Scale of {used} contradicts the {record.objective_power:g}× objective"
+        yield survey, "objective", 60, words
 
 
 def _beside_the_cohort(surveys: Sequence[Survey]) -> Iterator[Finding]:
@@ -114,12 +98,8 @@ def _beside_the_cohort(surveys: Sequence[Survey]) -> Iterator[Finding]:
             and survey.sharpness < 0.7 * usual_sharpness
             and (survey.blurred_share or 0) <= 0.2
         ):
-            yield (
-                survey,
-                "blur",
-                45,
-                f"Soft focus: sharpness {survey.sharpness:.2f}, against a median of {usual_sharpness:.2f}",
-            )
+            words = f"Soft focus: sharpness {survey.sharpness:.2f}, against a median of {usual_sharpness:.2f}"
+            yield survey, "blur", 45, words
         if octave is not None and scales[octave] <= 0.03 * len(done):
             yield survey, "rare scale", 40, f"Rare scale in this cohort: {survey.record.mpp:.3g} µm/px"
 

@@ -107,5 +107,4 @@ class Feeder:
         return pyramid
 
     def _patches_of(self, slide: str) -> int:
-        record = self.store.records[slide]
-        return dict(zip(record.magnifications, record.patches, strict=True)).get(self.magnification, 0)
+        return self.store.records[slide].patches_by_level.get(self.magnification, 0)

@@ -133,9 +133,8 @@ class Trainer:
                 batch = next(batches)
                 with torch.autocast("cuda", self._half) if self._half else nullcontext():
                     loss = self.model.loss(self.model(batch), targets[seen : seen + len(each)])
-                self._scaler.scale(
-                    loss * (len(each) / sum(map(len, passes))) if len(passes) > 1 else loss
-                ).backward()
+                share = len(each) / sum(map(len, passes))
+                self._scaler.scale(loss if share == 1 else loss * share).backward()
                 total.add_(loss.detach(), alpha=len(each))
                 seen += len(each)
             self._scaler.step(self.optimizer)

@@ -206,9 +206,7 @@ def _mean_attention(store: Store, slide: str, outputs: list[Output]) -> list[Lev
     for level, by_key in sorted(weights.items()):
         bag = store.read(slide, level, uv=list(by_key))
         chosen = np.array([key in selected[level] for key in by_key])
-        size_px = np.rint(
-            store.footprint_px(slide, level) * np.array([1, store.records[slide].aspect])
-        ).astype(int)
+        size_px = np.rint(store.extent_px(slide, level)).astype(int)
         levels.append(LevelAttention(level, bag.uv, bag.xy, size_px, np.array(list(by_key.values())), chosen))
     return levels
 

@@ -25,9 +25,8 @@ class MeanPooling(Model):
 
     def pool_one(self, features: Tensor) -> Tensor:
         # In blocks that stay in the cache, since widening a whole bag costs more than adding it.
-        return torch.stack([block.float().sum(0) for block in features.split(_BLOCK_ROWS)]).sum(0) / len(
-            features
-        )
+        sums = [block.float().sum(0) for block in features.split(_BLOCK_ROWS)]
+        return torch.stack(sums).sum(0) / len(features)
 
     def condensed(self, bags: Bags) -> Bags:
         """Pooling has no weights, and standardising before or after it comes to the same."""
