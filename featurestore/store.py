@@ -248,11 +248,10 @@ class Store:
         """Stream rows as Arrow batches, slide by slide, in bounded memory."""
         chosen = sorted(self.placements) if slides is None else list(slides)
         extents = [extent for slide in chosen for extent in self._placement(slide).extents]
-        names = columns or self.table.schema.names
-        if unknown := set(names) - set(self.table.schema.names):
-            raise NotFoundError(
-                f"No column {unknown.pop()!r}. There are {', '.join(self.table.schema.names)}."
-            )
+        stored = self.table.schema
+        names = columns or stored.names
+        if unknown := set(names) - set(stored.names):
+            raise NotFoundError(f"No column {unknown.pop()!r}. There are {', '.join(stored.names)}.")
         if magnification is not None and chosen:
             levels = {level for slide in chosen for level in self.records[slide].magnifications}
             if magnification not in levels:
@@ -271,7 +270,7 @@ class Store:
                     if len(batch):
                         yield batch.select(names)
 
-        schema = pa.schema([self.table.schema.field(name) for name in names], self.table.schema.metadata)
+        schema = pa.schema(map(stored.field, names), stored.metadata)
         return pa.RecordBatchReader.from_batches(schema, batches())
 
     def patch_at(self, slide: str, magnification: float, x: float, y: float) -> tuple[str, float, int, int]:

@@ -62,7 +62,7 @@ def write_fragment(
 ) -> FragmentMetadata:
     """Write a slide's patches, by level and in Z-order, as a file that readers see once it is committed."""
     own, checksum = set_schema(store.recipe), RowsChecksum()
-    schema = pa.schema([column for column in own if column.name in store.table.schema.names], own.metadata)
+    schema = pa.schema([column for column in own if column.name in store.rows.columns], own.metadata)
 
     def rows() -> Iterator[pa.RecordBatch]:
         for batch in (batch.select(schema.names[1:-1]) for batch in batches):
