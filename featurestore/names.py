@@ -21,8 +21,8 @@ def slide_id(file_name: str) -> str:
 
 
 def loose_id(name: str) -> str:
-    """Equal for ids that differ in letter case, or in how their accents are encoded."""
-    return normalize("NFC", name).casefold()
+    """Equal for ids that differ in letter case, or in how their accents and spaces are encoded."""
+    return normalize("NFC", name).casefold().replace("\u00a0", " ")
 
 
 def barcode_patient(slide: str) -> str | None:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from featurestore import FeatureStoreError, SlideError, open_store
 from featurestore.ingest import plan_ingest
 from featurestore.ingest.slide import Slide
+from featurestore.ingest.slide_table import SlideTable
 from featurestore.ingest.user_masks import draw_user_mask
 from helpers import write_rows
 
@@ -139,3 +140,8 @@ def test_a_table_gives_ids_patients_scales_and_masks(ingest, slides, tmp_path):
 def test_a_wrong_table_is_refused_before_any_work(slides, tmp_path, rows, words):
     with pytest.raises(FeatureStoreError, match=words):
         plan_ingest(slides, tmp_path, slide_table=write_rows(tmp_path / "t.csv", *rows))
+
+
+def test_a_pasted_no_break_space_still_names_the_file(tmp_path):
+    table = SlideTable(write_rows(tmp_path / "t.csv", ("file", "mpp"), ("case\u00a03.svs", 0.25)))
+    assert table.row_for(tmp_path / "Case 3.svs", "Case 3").mpp == 0.25

@@ -12,10 +12,10 @@ _SLIDES, _QUICK_SLIDES = 24, 4
 
 
 def demo(
-    folder: Annotated[Path, Argument(help="Where to put everything.")] = Path("fs-demo"),
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where to put everything.")] = Path("fs-demo"),
     quick: Annotated[bool, Option("--quick", help="Only ingest four slides and query them.")] = False,
 ) -> None:
-    """Ingest made-up slides, search them, train on them, and write reports."""
+    """Try everything on made-up slides."""
     _draw_cohort(folder, _QUICK_SLIDES if quick else _SLIDES)
     store = ["--store", str(folder / "store")]
     _show("ingest", str(folder / "slides"), *store)

@@ -36,7 +36,7 @@ _LISTED_FLAGS = 10
 @with_options(patch_filter=filter_options)
 def search(
     slide: Annotated[
-        str | None, Argument(metavar="[SLIDE]", help="Alone, it finds the slides most like it.")
+        str | None, Argument(metavar="SLIDE", help="Alone, it finds the slides most like it.")
     ] = None,
     at: Annotated[str | None, Option(metavar="M,U,V", help="Find patches like this one of SLIDE.")] = None,
     point: Annotated[
@@ -76,7 +76,7 @@ def search(
     feature_set: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the patches most like a patch, or the slides most like a slide."""
+    """Find similar patches, or similar slides."""
     if sum(map(bool, (at, point, image, vector))) > 1 or bool(slide) == bool(image or vector):
         raise UsageError("Give SLIDE, alone or with --at or --point; or else --image or --vector.")
     if where and not label_file:
@@ -177,7 +177,7 @@ def _save_hits(store: "featurestore.Store", hits: "pa.Table", query: Any, path: 
 def index(
     store: StoreOption = DEFAULT_STORE, feature_set: SetOption = None, as_json: JsonOption = False
 ) -> None:
-    """Build or update the vector index, which speeds up searches of a large set."""
+    """Build or update the vector index. It speeds up searches of a large set."""
     result = featurestore.build_index(featurestore.open_store(store, feature_set))
     patches = counted(result.rows, "patch", "patches")
     if as_json:
@@ -190,7 +190,7 @@ def index(
 
 def report(
     runs: Annotated[
-        list[Path] | None, Argument(metavar="[RUN]...", help="Report on these runs instead of on the store.")
+        list[Path] | None, Argument(metavar="RUN", help="Report on these runs instead of on the store.")
     ] = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="Where to write index.html.")
@@ -214,7 +214,7 @@ def report(
     feature_set: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a page on the store's slides, the most suspicious first, or on training runs."""
+    """Write a page on the cohort or on runs. The most suspicious slides come first."""
     if bool(label_file) != bool(colour_by) or (runs and label_file):
         raise UsageError("--labels and --colour-by go together, in a report on the store.")
     if runs:

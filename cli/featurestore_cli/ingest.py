@@ -30,9 +30,7 @@ if TYPE_CHECKING:
 def ingest(
     paths: Annotated[
         list[Path] | None,
-        Argument(
-            metavar="PATH...", help="Slide files, or folders to search. Default: the slide table's files."
-        ),
+        Argument(metavar="PATH", help="Slide files, or folders to search. Default: the slide table's files."),
     ] = None,
     store: StoreOption = DEFAULT_STORE,
     encoder: Annotated[

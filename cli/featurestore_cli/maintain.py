@@ -13,7 +13,7 @@ from .output import counted, format_bytes, print_json
 
 
 def remove(
-    slides: Annotated[list[str], Argument(metavar="SLIDE...", help="Slide ids.")],
+    slides: Annotated[list[str], Argument(metavar="SLIDE", help="Slide ids.")],
     store: StoreOption = DEFAULT_STORE,
     feature_set: SetOption = None,
     as_json: JsonOption = False,

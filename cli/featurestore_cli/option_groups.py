@@ -72,7 +72,7 @@ def label_options(
 
 
 def filter_options(
-    min_tissue: Annotated[float, Option(help="Only patches with this share of tissue.")] = 0,
+    min_tissue: Annotated[float, Option(help="Only patches with at least this share of tissue.")] = 0,
     max_ink: Annotated[float, Option(help="Only patches with at most this share of ink.")] = 1,
     min_sharpness: Annotated[float, Option(help="Only patches this sharp; under 0.2 is blurred.")] = 0,
 ) -> "PatchFilter":

@@ -39,7 +39,7 @@ def predict(
     ],
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="[SLIDE_FILE]...", help="Slide files or folders. Default: the store's slides."),
+        Argument(metavar="SLIDE_FILE", help="Slide files or folders. Default: the store's slides."),
     ] = None,
     label_file: Annotated[
         Path | None,
@@ -134,7 +134,7 @@ def heatmap(
 
 
 def compare(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Runs, or folders that hold several.")],
+    runs: Annotated[list[Path], Argument(metavar="RUN", help="Runs, or folders that hold several.")],
     outputs: Annotated[
         list[Path] | None,
         Option(
@@ -149,7 +149,7 @@ def compare(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Put runs in one table and plot, with paired confidence intervals."""
+    """Put runs in one table and plot. Their confidence intervals are paired."""
     if wrong := [
         path for path in outputs or () if path.suffix not in (".csv", ".md", ".txt", ".png", ".pdf", ".svg")
     ]:

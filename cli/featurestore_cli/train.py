@@ -42,7 +42,7 @@ def labels(
 @with_options(columns=label_options, patch_filter=filter_options)
 def train(
     models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="paths, ht-mil, abmil, linear... See `fs models`.")
+        list[str], Argument(metavar="MODEL", help="paths, ht-mil, abmil, linear... See `fs models`.")
     ],
     label_file: Annotated[
         Path, Option("--labels", metavar="FILE", help="A table keyed by slide or by patient.")
@@ -61,7 +61,7 @@ def train(
     epochs: Annotated[int | None, Option(help="Default: the model's paper's.")] = None,
     lr: Annotated[float | None, Option(help="The learning rate. Default: the model's paper's.")] = None,
     batch_size: Annotated[
-        int | None, Option(help="Patients an update. Default: the model's paper's.")
+        int | None, Option(help="Patients in each update. Default: the model's paper's.")
     ] = None,
     magnifications: Annotated[
         str | None,
@@ -131,7 +131,7 @@ def train(
 
 
 def models(
-    name: Annotated[str | None, Argument(metavar="[MODEL]", help="Show this model's options.")] = None,
+    name: Annotated[str | None, Argument(metavar="MODEL", help="Show this model's options.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the models, or one model's options and their defaults."""
