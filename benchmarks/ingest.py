@@ -23,6 +23,8 @@ PEERS = {"plain": sys.executable} | {
     for name in ("lazyslide", "slide2vec")
     if (key := f"{name.upper()}_PYTHON") in os.environ
 }
+# The one that wins in `peers`.
+FASTEST = ["lazyslide" if "lazyslide" in PEERS else "plain"]
 HEADERS = [
     "",
     "patches",
@@ -84,8 +86,6 @@ def peers():
 
 
 def kinds():
-    """Against the peer that is fastest above."""
-    peer = [name for name in ("lazyslide", "plain") if name in PEERS][:1]
     jpeg = [composed("kinds/40x", 19000, 15000, seed=11)]
     cases = {
         "biopsy": {"slides": [composed("kinds/biopsy", 24000, 3000, seed=12)]},
@@ -98,7 +98,7 @@ def kinds():
     report(
         "Ingest of one slide of each kind",
         HEADERS,
-        [race(title, peers=peer, **case) for title, case in cases.items()],
+        [race(title, peers=FASTEST, **case) for title, case in cases.items()],
     )
 
 
@@ -106,7 +106,7 @@ def resection():
     report(
         "Ingest of a resection",
         HEADERS,
-        [race("100,000 × 80,000", [composed("huge", 100_000, 80_000)], levels=SIX_LEVELS, peers=[])],
+        [race("50,000 × 40,000", [composed("kinds/resection", 50_000, 40_000, seed=16)], peers=FASTEST)],
     )
 
 
@@ -116,11 +116,10 @@ def tiny(count=500):
         palette = Palette(20)
         for seed, path in enumerate(paths):
             palette.write(path, palette.section(1150, 1000, seed), downsamples=(1, 4))
-    peer = [name for name in ("lazyslide", "plain") if name in PEERS][:1]
     report(
         "Ingest of tiny slides; the peer gets 60",
         HEADERS,
-        [race(f"{count} slides", paths, peers=peer, peer_slides=60)],
+        [race(f"{count} slides", paths, peers=FASTEST, peer_slides=60)],
     )
 
 
@@ -132,8 +131,10 @@ def peak_worker_bytes(path):
 def memory():
     slides = {
         "4,000 × 3,000": composed("small", 4000, 3000),
-        "100,000 × 80,000": composed("huge", 100_000, 80_000),
-        "100,000 × 80,000, no pyramid": composed("huge-flat", 100_000, 80_000, downsamples=[1]),
+        "100,000 × 80,000": composed("huge-sparse", 100_000, 80_000, tissue_share=0.15),
+        "100,000 × 80,000, no pyramid": composed(
+            "huge-flat", 100_000, 80_000, downsamples=[1], tissue_share=0.15
+        ),
     }
     rows = [[name, peak_worker_bytes(path) / 1e9] for name, path in slides.items()]
     report("A worker's peak resident memory, model included: resnet50, six levels", ["40× slide", "GB"], rows)

@@ -1,24 +1,19 @@
 """Finding, opening and creating a store's Lance tables."""
 
 import json
-import os
 import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+import lance
 import pyarrow as pa
 
 from .errors import FeatureStoreError, NotFoundError, StoreWriteError, UsageError, nearest_names
 from .locations import Location, Root, brief, files_of, list_folder, storage_options, store_root
 from .recipe import FORMAT_VERSION, Recipe
 from .schema import FORMAT_KEY, RECIPE_KEY
-
-# Lance otherwise logs a warning for ordinary events, such as creating a table.
-os.environ.setdefault("LANCE_LOG", "error")
-
-import lance
 
 SLIDES_TABLE = "slides"
 # 2.0 keeps vectors flat at every width, which `pages` relies on, and scans them faster than 2.1.
