@@ -23,7 +23,7 @@ def demo(
     _show("query", "demo-01", "--magnification", "10", *store)
     if quick:
         return
-    query = ["demo-01", "--at", "20,5,4", "--exclude", "slide", "-k", "5"]
+    query = ["demo-01", "--at", "20,7,5", "--exclude", "slide", "-k", "5"]
     _show("search", *query, "-o", str(folder / "hits.png"), *store)
     _show("report", "-o", str(folder / "report"), *store)
     labels, runs = ["--labels", str(folder / "labels.csv"), "--target", "diagnosis"], folder / "runs"
