@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/fs demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -17,7 +17,9 @@ from featurestore.ingest.mapping import map_slide
 from featurestore.ingest.patches import read_patches
 from featurestore.ingest.slide import Slide
 from featurestore.threads import Threads
+from known_tissue import CHANGES, known_section, patch_iou
 from peers import tissue_corners
+from spoiling import PENS, STAINS, inked, restained
 from timing import main, median_seconds, report
 
 
@@ -94,5 +96,15 @@ def tissue():
     )
 
 
+def masks():
+    image, truth = known_section()
+    rows = [[name, patch_iou(change(image), truth)] for name, change in CHANGES.items()]
+    rows += [[name, patch_iou(restained(image, name), truth)] for name in STAINS]
+    for name, colour in PENS.items():
+        marked, ink = inked(image, colour, width_px=45, seed=2)
+        rows.append([f"{name} pen", patch_iou(marked, truth & ~ink)])
+    report("Patches kept against the truth", ["", "IoU"], rows)
+
+
 if __name__ == "__main__":
-    main(reader=reader, tissue=tissue)
+    main(reader=reader, tissue=tissue, masks=masks)

@@ -18,6 +18,7 @@ from torchvision.transforms import functional
 from featurestore import FeatureStoreError, open_store, remove_slides, verify
 from featurestore.errors import SlideError
 from featurestore.ingest import PRESETS, CustomEncoder, draw_tissue, network, open_slide_files, plan_ingest
+from featurestore.ingest.caching import cached_folder
 from featurestore.ingest.embed import Embedder, Encoding, make_recipe
 from featurestore.ingest.encoders import resolve_encoder
 from featurestore.ingest.engines import EnginePlan, TorchEngine, plan_engine
@@ -304,3 +305,11 @@ def test_running_out_of_device_memory_means_smaller_batches(patches):
     engine = TorchEngine(Cramped(), "cpu", lanes=1, half=False)
     assert engine(patches).tolist() == [patch[0, 0].tolist() for patch in patches]
     assert engine.batch_size == 1
+
+
+def test_the_cache_drops_only_what_no_run_can_be_using(tmp_path, monkeypatch):
+    monkeypatch.setenv("FS_CACHE", str(tmp_path))
+    entries = [cached_folder("kind", str(number), lambda _: None, tmp_path) for number in range(8)]
+    os.utime(entries[3], (0, 0))
+    cached_folder("kind", "new", lambda _: None, tmp_path)
+    assert [entry for entry in entries if not entry.exists()] == [entries[3]]

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from platformdirs import user_cache_dir
 from ..files import sync
 
 _KEPT_PER_KIND = 6
+_MAY_BE_IN_USE_S = 24 * 3600
 # An entry is valid only for the code that made it.
 _MAKERS = ("network.py", "weights.py", "encoders.py", "presets.py", "engines.py")
 _LIBRARIES = ("torch", "timm", "transformers", "onnxruntime")
@@ -32,7 +34,8 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], object], scratch: 
     with suppress(OSError):
         shelf.mkdir(parents=True, exist_ok=True)
         for unused in sorted(shelf.iterdir(), key=os.path.getmtime, reverse=True)[_KEPT_PER_KIND - 1 :]:
-            shutil.rmtree(unused)
+            if time.time() - unused.stat().st_mtime > _MAY_BE_IN_USE_S:
+                shutil.rmtree(unused)
         with tempfile.TemporaryDirectory(dir=shelf, ignore_cleanup_errors=True) as partial:
             fill(Path(partial))
             for file in Path(partial).iterdir():

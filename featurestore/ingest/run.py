@@ -117,7 +117,7 @@ def _follow(
                 ended_patches += sum(patches for _, patches in outcome.updates)
             patches = ended_patches + sum(done for done, _ in tick.under_way.values())
             rate = patches / max(time.monotonic() - began, 1)
-            counts = f"{ended_slides}/{len(jobs)} slides, {patches:,} patches, {rate:,.0f} patches/s"
+            counts = f"{ended_slides}/{len(jobs)} slides, {patches:,} patches, {rate:,.1f} patches/s"
             bar.set_postfix_str(counts, refresh=False)
             partial = sum(weights[s] * done // total for s, (done, total) in tick.under_way.items())
             bar.update(ended_weight + partial - bar.n)
