@@ -42,13 +42,15 @@ class Dsmil(Model):
     def forward(self, pyramid: Pyramid) -> Output:
         bags, segments = pyramid.top, pyramid.top.segments
         features = self.inputs(bags)
-        top_scores, top_rows = segments.pad(self.instance_head(features), -math.inf).max(1)
+        # Only the top patches' scores have a gradient, so only theirs are traced.
+        with torch.no_grad():
+            top_rows = segments.pad(self.instance_head(features), -math.inf).argmax(1)
+        padded, cases = segments.pad(features), torch.arange(bags.count, device=features.device)
+        top_scores = self.instance_head(padded[cases[:, None], top_rows]).diagonal(dim1=1, dim2=2)
         queries = segments.pad(self.query(features))
         critical = queries.gather(1, top_rows[..., None].expand(-1, -1, _QUERY_WIDTH))
         weights = segments.softmax(segments.unpad(queries @ critical.mT) / math.sqrt(_QUERY_WIDTH))
-        logits = self.head(
-            torch.cat([segments.weighted_sum(column, features) for column in weights.T], dim=1)
-        )
+        logits = self.head((segments.pad(weights).mT @ padded).flatten(1))
         if not isinstance(self.objective, Classification):
             return Output((logits + top_scores) / 2, [Attention(bags, weights.mean(1))])
         heat = weights.gather(1, logits.argmax(1)[bags.case, None])[:, 0]
