@@ -9,7 +9,6 @@ from .labels import Patient
 
 METRIC_NAMES = {"auc": "AUC", "c_index": "c-index"}
 _RESAMPLES = 2000
-_PAIR_BLOCK = 1024
 _RISK_TIE = 1e-8
 
 Scored = tuple[Sequence[Patient], np.ndarray]
@@ -77,7 +76,7 @@ def weighted_metric(
     patients: Sequence[Patient], scores: np.ndarray, classes: Sequence[str], weights: np.ndarray
 ) -> np.ndarray:
     """`main_metric` under each row of patient weights. Both metrics are shares of rightly ordered pairs."""
-    weights = weights.astype(np.float32)
+    weights = np.ascontiguousarray(weights.T, np.float32)
     if not classes:
         events = np.array([patient.event for patient in patients], bool)
         # At equal times, an event comes before a censoring.
@@ -99,14 +98,28 @@ def percentile_interval(values: np.ndarray) -> list[float] | None:
 def _concordance(
     order: np.ndarray, leads: np.ndarray, scores: np.ndarray, weights: np.ndarray, tie: float
 ) -> np.ndarray:
-    """Of pairs where one that `leads` is earlier in `order`, the share in which it scores higher."""
-    right, total = np.zeros((2, len(weights)))
-    for rows in np.array_split(np.flatnonzero(leads), 1 + leads.sum() // _PAIR_BLOCK):
-        comparable = (order[rows, None] < order).astype(np.float32)
-        gaps = scores[rows, None] - scores
-        credit = comparable * np.where(abs(gaps) <= tie, 0.5, gaps > 0).astype(np.float32)
-        right += (weights[:, rows] @ credit * weights).sum(1)
-        total += (weights[:, rows] @ comparable * weights).sum(1)
+    """Of pairs where one that `leads` is earlier in `order`, the share in which it scores higher.
+
+    `weights` is (patients, resamples).
+    """
+    right, total = np.zeros((2, weights.shape[1]))
+    # Every pair across a cut in `order` is comparable, so running sums over the scores count them.
+    # Each side is then cut in turn, and stays sorted by score.
+    groups = [scores.argsort()]
+    for group in groups:
+        steps = np.unique(order[group])
+        if len(steps) < 2 or not leads[group].any():
+            continue
+        is_early = order[group] < steps[len(steps) // 2]
+        early, late = group[is_early], group[~is_early]
+        groups += [early, late]
+        first = early[leads[early]]
+        lighter = np.zeros((len(late) + 1, weights.shape[1]), weights.dtype)
+        np.cumsum(weights[late], axis=0, out=lighter[1:])
+        beaten = scores[late].searchsorted(scores[first] - tie)
+        beaten_or_tied = scores[late].searchsorted(scores[first] + tie, "right")
+        right += (weights[first] * (lighter[beaten] + lighter[beaten_or_tied])).sum(0, float) / 2
+        total += weights[first].sum(0, float) * lighter[-1]
     with np.errstate(invalid="ignore"):
         return np.asarray(right / total)
 
