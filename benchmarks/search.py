@@ -62,14 +62,14 @@ def million():
             times.append(1e3 * (time.perf_counter() - began))
             truth = own.amax(1).topk(11).values[1:] if "exclude" in options else own.flatten().topk(10).values
             recalls.append(np.sum(found >= float(truth[-1]) - 1e-6) / 10)
-        rows.append(
-            [title, np.mean(recalls[1:]), np.median(times[1:]), np.quantile(times[1:], 0.95), times[0]]
-        )
+        # Early queries load the index's partitions as they first touch them.
+        tails = [np.quantile(half, 0.95) for half in np.array_split(times[1:], 2)]
+        rows.append([title, np.mean(recalls[1:]), np.median(times[1:]), *tails, times[0]])
     command_s = run_timed(FS, "search", "s7", "--at", "20,1,1", "--store", store.location)[0]
     report(
         f"Search of 1,000,000 × 1024. fs index: {build_seconds:.0f} s, {peak / 1e9:.1f} GB at its peak. "
         f"fs search: {command_s:.1f} s. A product over float32 in memory: {plain_ms:.0f} ms",
-        ["", "recall@10", "median ms", "95th percentile", "first query"],
+        ["", "recall@10", "median ms", "95th percentile, first half", "second half", "first query"],
         rows,
     )
 
