@@ -9,10 +9,9 @@ import tempfile
 
 import numpy as np
 
-from compose import GLASS, Palette
+from compose import GLASS, Palette, composed
 from featurestore import open_store
 from featurestore_trainers import Run, slide_attention
-from ingest import composed
 from timing import FS, SCRATCH, main, report, run_timed
 
 FOLDER = SCRATCH / "planted"
@@ -96,8 +95,8 @@ def finest_patches(run):
     for slide in (slide for slide in truth if np.nansum(truth[slide])):
         level = slide_attention(Run(run), store, slide).levels[-1]
         pixels = np.kron(np.nan_to_num(truth[slide]), np.ones((TILE_PX // 16,) * 2))
-        side = round(level.side_px / 16)
-        shares = [pixels[y : y + side, x : x + side].mean() for x, y in level.xy // 16]
+        width, height = np.rint(level.size_px / 16).astype(int)
+        shares = [pixels[y : y + height, x : x + width].mean() for x, y in level.xy // 16]
         found.append(np.column_stack([shares, level.weights / level.weights.mean()]))
     return np.concatenate(found).T
 
