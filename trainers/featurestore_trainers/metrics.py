@@ -114,12 +114,12 @@ def _concordance(
         early, late = group[is_early], group[~is_early]
         groups += [early, late]
         first = early[leads[early]]
-        lighter = np.zeros((len(late) + 1, weights.shape[1]), weights.dtype)
-        np.cumsum(weights[late], axis=0, out=lighter[1:])
+        weight_below = np.zeros((len(late) + 1, weights.shape[1]), weights.dtype)
+        np.cumsum(weights[late], axis=0, out=weight_below[1:])
         beaten = scores[late].searchsorted(scores[first] - tie)
         beaten_or_tied = scores[late].searchsorted(scores[first] + tie, "right")
-        right += (weights[first] * (lighter[beaten] + lighter[beaten_or_tied])).sum(0, float) / 2
-        total += weights[first].sum(0, float) * lighter[-1]
+        right += (weights[first] * (weight_below[beaten] + weight_below[beaten_or_tied])).sum(0, float) / 2
+        total += weights[first].sum(0, float) * weight_below[-1]
     with np.errstate(invalid="ignore"):
         return np.asarray(right / total)
 
