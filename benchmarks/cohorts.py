@@ -15,8 +15,8 @@ from torch import nn
 
 from compose import data_folder
 from featurestore import open_store
-from featurestore.files import sync
 from featurestore.interop import import_features
+from featurestore.system.files import sync
 from featurestore_trainers import MODELS, Run
 from timing import FS, SCRATCH, main, report, run_timed
 

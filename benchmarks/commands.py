@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from featurestore.grid import z_sorted
+from featurestore.core.grid import z_sorted
 from featurestore.ingest import draw_tissue, plan_ingest, write_slide
-from featurestore.writing import commit, create_set
+from featurestore.store.writing import commit, create_set
 from made_stores import stage
 from timing import FS, SCRATCH, main, report, run_timed
 

@@ -12,11 +12,11 @@ from torchmil import models
 from torchmil.data import collate_fn
 from torchmil.datasets import ProcessedMILDataset
 
-from featurestore.grid import z_sorted
+from featurestore.core.grid import z_sorted
 from featurestore_trainers import MODELS, Patient
-from featurestore_trainers.feeding import Feeder
-from featurestore_trainers.fitting import Trainer
-from featurestore_trainers.objectives import Classification
+from featurestore_trainers.tasks.objectives import Classification
+from featurestore_trainers.training.feeding import Feeder
+from featurestore_trainers.training.loop import Trainer
 from made_stores import store_of
 from timing import SCRATCH, main, report
 

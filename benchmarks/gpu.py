@@ -20,17 +20,17 @@ import torchvision
 from torch.utils.data import DataLoader, Dataset
 
 from featurestore import Lookup, Recipe
-from featurestore.grid import z_order, z_sorted
+from featurestore.core.grid import z_order, z_sorted
+from featurestore.embed.embedder import Embedder, Encoding, make_recipe
+from featurestore.encoders.engines import TorchEngine, torch_engine
+from featurestore.encoders.network import PatchNetwork
+from featurestore.encoders.resolve import ResolvedEncoder
+from featurestore.encoders.weights import build_model
 from featurestore.ingest import PRESETS, draw_tissue
-from featurestore.ingest.embed import Embedder, Encoding, make_recipe
-from featurestore.ingest.encoders import ResolvedEncoder
-from featurestore.ingest.engines import TorchEngine, torch_engine
-from featurestore.ingest.network import PatchNetwork
-from featurestore.ingest.pixels import resize
-from featurestore.ingest.weights import build_model
-from featurestore.threads import Threads
+from featurestore.slides.pixels import resize
+from featurestore.system.threads import Threads
 from featurestore_trainers import MODELS, Pyramid
-from featurestore_trainers.objectives import Survival
+from featurestore_trainers.tasks.objectives import Survival
 from peers import TRANSFORM
 from timing import median_seconds, report
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from compose import Palette, composed
-from featurestore.ingest.encoders import resolve_encoder
-from featurestore.ingest.engines import plan_engine
-from featurestore.threads import Threads
+from featurestore.encoders.engines import plan_engine
+from featurestore.encoders.resolve import resolve_encoder
+from featurestore.system.threads import Threads
 from timing import FS, SCRATCH, forget_pages, main, median_seconds, peak_bytes, report, run_timed
 
 VIT, SIX_LEVELS = "vit_small_patch16_224.dino", "0.625,1.25,2.5,5,10,20"

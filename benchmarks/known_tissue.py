@@ -5,8 +5,8 @@ import numpy as np
 from skimage.color import hed2rgb, rgb2hed
 
 from compose import Palette
-from featurestore.ingest.masks import TissueMask
-from featurestore.ingest.tissue import find_tissue
+from featurestore.tissue.masks import TissueMask
+from featurestore.tissue.rule import find_tissue
 from spoiling import faded
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from featurestore import Recipe, SlideRecord, open_store
-from featurestore.schema import patch_batch
-from featurestore.writing import SlideUpdate, commit, create_set, write_fragment
+from featurestore.core.schema import patch_batch
+from featurestore.store.writing import SlideUpdate, commit, create_set, write_fragment
 
 
 def stage(store, slide, levels, replaces=None):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from featurestore import child_keys, open_store
-from featurestore.grid import z_order, z_sorted
+from featurestore.core.grid import z_order, z_sorted
 from made_stores import store_of
 from timing import SCRATCH, forget_pages, main, median_seconds, report
 

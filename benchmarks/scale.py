@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from featurestore import IngestResult, Recipe, open_store
-from featurestore.grid import z_sorted
+from featurestore.core.grid import z_sorted
 from featurestore.ingest import scheduler
-from featurestore.ingest.discover import SlideFile
 from featurestore.ingest.jobs import Job, Outcome
 from featurestore.ingest.pool import open_pool
 from featurestore.ingest.worker import Pulse
-from featurestore.publishing import Publisher
-from featurestore.writing import create_set
+from featurestore.slides.discover import SlideFile
+from featurestore.store.publishing import Publisher
+from featurestore.store.writing import create_set
 from made_stores import stage
 from timing import FS, SCRATCH, main, median_seconds, peak_bytes, report, run_timed
 

@@ -14,12 +14,12 @@ import torch
 from browser import browser_page
 from compose import composed
 from featurestore import IngestResult, Recipe, open_store
-from featurestore.grid import z_sorted
+from featurestore.core.grid import z_sorted
 from featurestore.ingest import ScaleOption
-from featurestore.ingest.mapping import map_slide
-from featurestore.publishing import Publisher
-from featurestore.threads import Threads
-from featurestore.writing import create_set
+from featurestore.store.publishing import Publisher
+from featurestore.store.writing import create_set
+from featurestore.system.threads import Threads
+from featurestore.tissue.mapping import map_slide
 from made_stores import stage, store_of
 from spoiled_cohort import write_spoiled_cohort
 from tile_features import large_cohort, perturbed_slide, real_tiles

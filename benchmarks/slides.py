@@ -11,12 +11,12 @@ import tifffile
 
 from compose import composed
 from featurestore import Recipe
-from featurestore.grid import SlideGrid, z_sorted
+from featurestore.core.grid import SlideGrid, z_sorted
 from featurestore.ingest import ScaleOption
-from featurestore.ingest.mapping import map_slide
-from featurestore.ingest.patches import read_patches
-from featurestore.ingest.slide import Slide
-from featurestore.threads import Threads
+from featurestore.slides.patches import read_patches
+from featurestore.slides.slide import Slide
+from featurestore.system.threads import Threads
+from featurestore.tissue.mapping import map_slide
 from known_tissue import CHANGES, known_section, patch_iou
 from peers import tissue_corners
 from spoiling import PENS, STAINS, inked, restained

@@ -11,10 +11,10 @@ import numpy as np
 
 from compose import data_folder
 from featurestore import open_store
-from featurestore.grid import z_sorted
-from featurestore.ingest.encoders import resolve_encoder
-from featurestore.ingest.engines import plan_engine
-from featurestore.threads import Threads, batched
+from featurestore.core.grid import z_sorted
+from featurestore.encoders.engines import plan_engine
+from featurestore.encoders.resolve import resolve_encoder
+from featurestore.system.threads import Threads, batched
 from made_stores import store_of
 from timing import SCRATCH
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from featurestore import open_store
-from featurestore.grid import z_sorted
+from featurestore.core.grid import z_sorted
 from featurestore_trainers import MODELS, Pyramid
-from featurestore_trainers.objectives import Survival
+from featurestore_trainers.tasks.objectives import Survival
 from made_stores import store_of
 from plain_paths import PlainPaths, dense_grids
 from timing import FS, SCRATCH, main, median_seconds, peak_bytes, report

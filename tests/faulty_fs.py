@@ -16,16 +16,16 @@ from itertools import count
 import psutil
 
 WORKER_POINTS = {
-    "opening": "featurestore.ingest.slide:Slide.__init__",
-    "embedding": "featurestore.ingest.engines:OnnxEngine.__call__",
-    "writing": "featurestore.checksums:RowsChecksum.update",
-    "syncing": "featurestore.writing:sync",
+    "opening": "featurestore.slides.slide:Slide.__init__",
+    "embedding": "featurestore.encoders.engines:OnnxEngine.__call__",
+    "writing": "featurestore.core.checksums:RowsChecksum.update",
+    "syncing": "featurestore.store.writing:sync",
 }
 DRIVER_POINTS = {
-    "before the records": "featurestore.writing:append_records",
-    "before the rows": "featurestore.writing:_swap_rows",
-    "inside a commit": "featurestore.writing:sync",
-    "after the rows": "featurestore.catalog:delete_revisions",
+    "before the records": "featurestore.store.writing:append_records",
+    "before the rows": "featurestore.store.writing:_swap_rows",
+    "inside a commit": "featurestore.store.writing:sync",
+    "after the rows": "featurestore.store.catalog:delete_revisions",
 }
 
 

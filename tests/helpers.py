@@ -9,7 +9,7 @@ import pytest
 import tifffile
 
 from featurestore import open_store
-from featurestore.grid import z_sorted
+from featurestore.core.grid import z_sorted
 
 FS = str(Path(sys.executable).with_name("fs"))
 

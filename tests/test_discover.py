@@ -1,7 +1,7 @@
 import pytest
 
 from featurestore import FeatureStoreError
-from featurestore.ingest.discover import discover
+from featurestore.slides.discover import discover
 
 
 def touch(folder, *names):

@@ -16,17 +16,18 @@ from safetensors.torch import load_file
 from torchvision.transforms import functional
 
 from featurestore import FeatureStoreError, open_store, remove_slides, verify
-from featurestore.errors import SlideError
-from featurestore.ingest import PRESETS, CustomEncoder, draw_tissue, network, open_slide_files, plan_ingest
-from featurestore.ingest.caching import cached_folder
-from featurestore.ingest.embed import Embedder, Encoding, make_recipe
-from featurestore.ingest.encoders import resolve_encoder
-from featurestore.ingest.engines import EnginePlan, TorchEngine, plan_engine
-from featurestore.ingest.network import PatchNetwork, load_network
-from featurestore.ingest.tiles import TiledLevel
+from featurestore.core.errors import SlideError
+from featurestore.embed.embedder import Embedder, Encoding, make_recipe
+from featurestore.encoders import network
+from featurestore.encoders.caching import cached_folder
+from featurestore.encoders.engines import EnginePlan, TorchEngine, plan_engine
+from featurestore.encoders.network import PatchNetwork, load_network
+from featurestore.encoders.resolve import resolve_encoder
+from featurestore.encoders.weights import build_model
+from featurestore.ingest import PRESETS, CustomEncoder, draw_tissue, open_slide_files, plan_ingest
 from featurestore.ingest.updating import SlideUpdater
-from featurestore.ingest.weights import build_model
-from featurestore.writing import create_set
+from featurestore.slides.tiles import TiledLevel
+from featurestore.store.writing import create_set
 from helpers import Payload, cosines
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from featurestore import FeatureStoreError, list_sets, open_store, verify
-from featurestore.writing import commit, open_existing
+from featurestore.store.writing import commit, open_existing
 from featurestore_trainers import Run, predict
 from made_stores import stage
 

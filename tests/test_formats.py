@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from featurestore import SlideError, open_store, verify
 from featurestore.ingest import draw_tissue, write_slide
-from featurestore.ingest.slide import Slide
+from featurestore.slides.slide import Slide
 from helpers import cosines, damage_tiles
 from made_slides import write_dicom, write_mirax
 
@@ -245,7 +245,7 @@ def test_absurd_sizes_are_refused_under_a_memory_cap(scene, tmp_path):
 import resource, sys, pytest
 from pathlib import Path
 from featurestore import SlideError
-from featurestore.ingest.slide import Slide
+from featurestore.slides.slide import Slide
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 for path in Path(sys.argv[1]).iterdir():

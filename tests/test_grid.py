@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featurestore import UsageError, child_keys, slide_id
-from featurestore.grid import SlideGrid, as_keys, base_magnification, pixel_scale, z_order
-from featurestore.ingest.masks import TissueMask
+from featurestore.core.grid import SlideGrid, as_keys, base_magnification, pixel_scale, z_order
+from featurestore.tissue.masks import TissueMask
 
 indices = st.integers(0, 2**30 - 1)
 

@@ -19,15 +19,15 @@ import torch
 from torchvision.transforms import v2
 
 from featurestore import FeatureStoreError, IngestResult, open_store, remove_slides
-from featurestore.grid import z_order
+from featurestore.core.grid import z_order
+from featurestore.encoders.engines import plan_engine
 from featurestore.ingest import draw_tissue, plan_ingest, write_slide
-from featurestore.ingest.engines import plan_engine
-from featurestore.ingest.manifest import read_manifest
 from featurestore.ingest.pool import Node
 from featurestore.ingest.scheduler import Scheduler
 from featurestore.ingest.worker import Setup, Worker
-from featurestore.publishing import Publisher
-from featurestore.writing import create_set
+from featurestore.slides.manifest import read_manifest
+from featurestore.store.publishing import Publisher
+from featurestore.store.writing import create_set
 from helpers import contents, cosines, damage_tiles
 
 

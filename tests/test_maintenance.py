@@ -23,19 +23,18 @@ from featurestore import (
     IngestResult,
     Recipe,
     collect_garbage,
-    locations,
     open_store,
     remove_slides,
     repair,
-    tables,
     verify,
 )
+from featurestore.encoders.engines import plan_engine
+from featurestore.encoders.resolve import resolve_encoder
 from featurestore.ingest import plan_ingest
-from featurestore.ingest.encoders import resolve_encoder
-from featurestore.ingest.engines import plan_engine
 from featurestore.ingest.worker import Setup, Worker
-from featurestore.publishing import Publisher
-from featurestore.writing import commit, create_set
+from featurestore.store import locations, tables
+from featurestore.store.publishing import Publisher
+from featurestore.store.writing import commit, create_set
 from featurestore_trainers import LabelColumns, train
 from helpers import contents, random_levels
 from made_stores import stage, store_of

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featurestore_trainers import Patient
-from featurestore_trainers.metrics import c_index, main_metric, summarise, weighted_metric
+from featurestore_trainers.tasks.metrics import c_index, main_metric, summarise, weighted_metric
 
 
 def test_all_75_published_c_indices_are_reproduced(data):

@@ -12,7 +12,7 @@ from lifelines import CoxPHFitter
 from pandas import DataFrame
 
 from featurestore_trainers import Bags, Patient, Segments, group_patches
-from featurestore_trainers.groups import augment_keys
+from featurestore_trainers.data.groups import augment_keys
 from featurestore_trainers.models import layers
 from featurestore_trainers.models.base import Attention, Output
 from featurestore_trainers.models.clam import ClamSb
@@ -20,7 +20,7 @@ from featurestore_trainers.models.ht_mil import roughness
 from featurestore_trainers.models.linear import _ridge_cox
 from featurestore_trainers.models.transmil import NystromAttention
 from featurestore_trainers.models.zoommil import perturbed_top_k
-from featurestore_trainers.objectives import Classification, Survival
+from featurestore_trainers.tasks.objectives import Classification, Survival
 
 cells = st.lists(
     st.tuples(st.integers(0, 2), st.integers(0, 20), st.integers(0, 20)), min_size=1, unique=True

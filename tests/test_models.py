@@ -6,7 +6,7 @@ import torch
 
 from featurestore import FeatureStoreError
 from featurestore_trainers import MODELS, LabelColumns, Pyramid, Run, predict, slide_attention, train
-from featurestore_trainers.objectives import Classification, Survival
+from featurestore_trainers.tasks.objectives import Classification, Survival
 from helpers import LEVELS, random_levels
 from made_stores import store_of
 

@@ -7,7 +7,7 @@ import torch
 from featurestore_trainers import Pyramid
 from featurestore_trainers.models.layers import sinusoids
 from featurestore_trainers.models.paths import Paths
-from featurestore_trainers.objectives import Survival
+from featurestore_trainers.tasks.objectives import Survival
 from helpers import LEVELS, random_levels
 from made_stores import store_of
 from plain_paths import PlainPaths, dense_grids

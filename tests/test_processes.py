@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from featurestore import open_store
-from featurestore.ingest.encoders import resolve_encoder
+from featurestore.encoders.resolve import resolve_encoder
 from helpers import FS, in_namespaces
 
 

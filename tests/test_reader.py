@@ -9,13 +9,13 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featurestore.grid import SlideGrid, pixel_scale, z_sorted
+from featurestore.core.grid import SlideGrid, pixel_scale, z_sorted
 from featurestore.ingest import ScaleOption, draw_tissue, write_slide
-from featurestore.ingest.patches import read_patches
-from featurestore.ingest.scale import Scale
-from featurestore.ingest.slide import Slide
-from featurestore.ingest.tiles import TiledLevel
-from featurestore.threads import Threads
+from featurestore.slides.patches import read_patches
+from featurestore.slides.scale import Scale
+from featurestore.slides.slide import Slide
+from featurestore.slides.tiles import TiledLevel
+from featurestore.system.threads import Threads
 
 THREADS = Threads(2, "test")
 MAX_ERROR = 1.5

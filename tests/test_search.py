@@ -8,17 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featurestore import (
-    FeatureStoreError,
-    build_index,
-    collect_garbage,
-    open_store,
-    remove_slides,
-    searching,
-    verify,
-)
-from featurestore.ingest.slide import Slide
-from featurestore.writing import commit
+from featurestore import FeatureStoreError, build_index, collect_garbage, open_store, remove_slides, verify
+from featurestore.analysis import search as searching
+from featurestore.slides.slide import Slide
+from featurestore.store.writing import commit
 from helpers import cosines, random_levels, write_rows
 from made_stores import stage, store_of
 

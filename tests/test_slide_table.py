@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from featurestore import FeatureStoreError, SlideError, open_store
 from featurestore.ingest import plan_ingest
-from featurestore.ingest.slide import Slide
-from featurestore.ingest.slide_table import SlideTable
-from featurestore.ingest.user_masks import draw_user_mask
+from featurestore.slides.slide import Slide
+from featurestore.slides.slide_table import SlideTable
+from featurestore.tissue.user_masks import draw_user_mask
 from helpers import write_rows
 
 OUTER, HOLE = (0, 0, 1024, 768), (512, 256, 768, 512)

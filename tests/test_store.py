@@ -18,11 +18,11 @@ from featurestore import (
     feature_matrix,
     list_sets,
     open_store,
-    pages,
     remove_slides,
-    writing,
 )
-from featurestore.writing import commit
+from featurestore.store import vectors as pages
+from featurestore.store import writing
+from featurestore.store.writing import commit
 from helpers import random_levels
 from made_stores import stage, store_of
 

@@ -7,9 +7,9 @@ import pytest
 from compose import Palette
 from featurestore import open_store
 from featurestore.ingest import draw_tissue, write_slide
-from featurestore.ingest.masks import TissueMask
-from featurestore.ingest.pixels import sharpness
-from featurestore.ingest.tissue import find_tissue
+from featurestore.slides.pixels import sharpness
+from featurestore.tissue.masks import TissueMask
+from featurestore.tissue.rule import find_tissue
 from known_tissue import CHANGES, as_ihc, known_section, padded, patch_iou
 from spoiling import PENS, STAINS, faded, inked, restained
 

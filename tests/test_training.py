@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from featurestore import FeatureStoreError, open_store
-from featurestore.writing import commit
-from featurestore_trainers import BagDataset, LabelColumns, PyramidDataset, Run, feeding, fitting, train
+from featurestore.store.writing import commit
+from featurestore_trainers import BagDataset, LabelColumns, PyramidDataset, Run, train
+from featurestore_trainers.training import feeding
+from featurestore_trainers.training import loop as fitting
 from helpers import planted_slide, write_rows
 from made_stores import stage, store_of
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from featurestore import NotFoundError, Store, open_store, verify
+from featurestore.embed.views import augmented
 from featurestore.ingest import draw_tissue, write_slide
-from featurestore.ingest.patches import Patch
-from featurestore.ingest.views import augmented
 from featurestore.interop import export_features
+from featurestore.slides.patches import Patch
 from featurestore_trainers import BagDataset, LabelColumns, predict, train
 from helpers import contents, write_rows
 

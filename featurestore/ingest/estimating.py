@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from joblib import cpu_count
 
-from ..errors import SlideError
-from ..progress import progress_bar
-from ..schema import SlideRecord
-from ..threads import Threads
+from ..core.errors import SlideError
+from ..core.schema import SlideRecord
+from ..system.progress import progress_bar
+from ..system.threads import Threads
+from ..tissue.mapping import map_slide
 from .jobs import Job
-from .mapping import map_slide
 from .planning import IngestPlan
 
 SAMPLED_SLIDES = 24

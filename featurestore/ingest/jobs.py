@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from ..errors import UsageError
-from ..names import slide_id
-from ..schema import SlideRecord
-from ..writing import SlideUpdate
-from .discover import SlideFile
-from .manifest import Expected
-from .scale import ScaleOption
-from .user_masks import UserMasks
+from ..core.errors import UsageError
+from ..core.identity import slide_id
+from ..core.schema import SlideRecord
+from ..slides.discover import SlideFile
+from ..slides.manifest import Expected
+from ..slides.scale import ScaleOption
+from ..store.writing import SlideUpdate
+from ..tissue.user_masks import UserMasks
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..errors import NotFoundError, UsageError
-from ..grid import DEFAULT_MAGNIFICATIONS, base_magnification, format_levels
-from ..locations import Location, Root, store_root
-from ..names import loose_id, slide_id
-from ..progress import describe_skipped
-from ..recipe import Recipe
-from ..repairing import recover_emptied_manifests
-from ..tables import check_set_name, default_set_name
-from ..writing import open_existing
-from .discover import SlideFile, discover
-from .embed import make_recipe
-from .encoders import ResolvedEncoder, resolve_encoder
+from ..core.errors import NotFoundError, UsageError
+from ..core.grid import DEFAULT_MAGNIFICATIONS, base_magnification, format_levels
+from ..core.identity import loose_id, slide_id
+from ..core.recipe import Recipe
+from ..embed.embedder import make_recipe
+from ..encoders.resolve import ResolvedEncoder, resolve_encoder
+from ..maintenance.repair import recover_emptied_manifests
+from ..slides.discover import SlideFile, discover
+from ..slides.manifest import read_manifest
+from ..slides.scale import ScaleOption
+from ..slides.slide_table import SlideTable
+from ..store.locations import Location, Root, store_root
+from ..store.tables import check_set_name, default_set_name
+from ..store.writing import open_existing
+from ..system.progress import describe_skipped
+from ..tissue.user_masks import MASK_EXTENSIONS, UserMasks
 from .jobs import Job, in_shard, missing_files
-from .manifest import read_manifest
-from .scale import ScaleOption
-from .slide_table import SlideTable
-from .user_masks import MASK_EXTENSIONS, UserMasks
 
 
 @dataclass(frozen=True)

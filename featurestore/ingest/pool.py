@@ -18,8 +18,8 @@ from warnings import catch_warnings, filterwarnings
 
 from joblib import cpu_count
 
-from ..errors import FeatureStoreError
-from ..locations import brief
+from ..core.errors import FeatureStoreError
+from ..store.locations import brief
 
 # Only job descriptions and thumbnails pass through it.
 _OBJECT_STORE_BYTES = 100 << 20

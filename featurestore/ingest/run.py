@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ..devices import choose_device, count_gpus
-from ..errors import UsageError
-from ..locations import Location
-from ..progress import progress_bar
-from ..publishing import IngestResult, Publisher
-from ..writing import create_set
-from .engines import EnginePlan, plan_engine
+from ..core.errors import UsageError
+from ..encoders.devices import choose_device, count_gpus
+from ..encoders.engines import EnginePlan, plan_engine
+from ..store.locations import Location
+from ..store.publishing import IngestResult, Publisher
+from ..store.writing import create_set
+from ..system.progress import progress_bar
 from .jobs import Job, Outcome
 from .planning import IngestPlan, plan_ingest
 from .pool import open_pool

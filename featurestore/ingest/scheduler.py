@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import FeatureStoreError, StoreWriteError
+from ..core.errors import FeatureStoreError, StoreWriteError
 from .jobs import Job, Outcome
 from .pool import CallFailedError, Node, Pool
 from .worker import Pulse, Setup, Worker

@@ -6,17 +6,17 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from ..errors import SlideError
-from ..grid import MPP_AT_1X, format_levels
-from ..schema import SlideRecord, new_revision, patch_schema
-from ..store import Store
-from ..writing import SlideUpdate, write_fragment
-from .embed import Embedder
+from ..core.errors import SlideError
+from ..core.grid import MPP_AT_1X, format_levels
+from ..core.schema import SlideRecord, new_revision, patch_schema
+from ..embed.embedder import Embedder
+from ..slides.patches import Patch
+from ..slides.scale import Scale
+from ..slides.slide import Slide
+from ..store.snapshot import Snapshot
+from ..store.writing import SlideUpdate, write_fragment
+from ..tissue.mapping import MappedSlide
 from .jobs import Job, Outcome
-from .mapping import MappedSlide
-from .patches import Patch
-from .scale import Scale
-from .slide import Slide
 from .spool import Spool
 
 
@@ -34,7 +34,7 @@ class SlideUpdater:
     """`report` is told the patches embedded so far, and in all."""
 
     def __init__(
-        self, job: Job, stores: Mapping[str, Store], embedder: Embedder, report: Callable[[int, int], None]
+        self, job: Job, stores: Mapping[str, Snapshot], embedder: Embedder, report: Callable[[int, int], None]
     ) -> None:
         self._job, self._stores, self._embedder, self._report = job, stores, embedder, report
         self._resources = ExitStack()

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..errors import FeatureStoreError, StoreWriteError
-from ..locations import Root, brief, files_of, require_atomic_commits
-from ..store import Store
-from .discover import SlideFile
-from .embed import Embedder, Encoding
-from .encoders import file_sha256
-from .engines import EnginePlan
+from ..core.errors import FeatureStoreError, StoreWriteError
+from ..embed.embedder import Embedder, Encoding
+from ..encoders.engines import EnginePlan
+from ..encoders.resolve import file_sha256
+from ..slides.discover import SlideFile
+from ..store.locations import Root, brief, files_of, require_atomic_commits
+from ..store.snapshot import Snapshot
 from .jobs import Job, Outcome
 from .updating import SlideUpdater
 
@@ -50,7 +50,7 @@ class Worker:
 
     def start(self, setup: Setup, cores: int) -> None:
         try:
-            self._stores: dict[str, Store] = pickle.loads(setup.pickled_stores)
+            self._stores: dict[str, Snapshot] = pickle.loads(setup.pickled_stores)
             root = next(iter(self._stores.values())).location
             files_of(root).head(setup.lease_path)
         except (FeatureStoreError, OSError) as error:

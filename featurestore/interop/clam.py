@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..grid import UNKNOWN_MAGNIFICATION
+from ..core.grid import UNKNOWN_MAGNIFICATION
 from .foreign import (
     ForeignLevel,
     Hints,

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from ..errors import FeatureStoreError, NotFoundError, UsageError
-from ..files import written_whole
-from ..grid import format_levels
-from ..locations import Location, list_folder, store_root
-from ..progress import progress_bar
-from ..publishing import IngestResult, Publisher
-from ..schema import new_revision
-from ..store import Store
-from ..tables import default_set_name
-from ..writing import SlideUpdate, create_set, write_fragment
+from ..core.errors import FeatureStoreError, NotFoundError, UsageError
+from ..core.grid import format_levels
+from ..core.schema import new_revision
+from ..store.locations import Location, list_folder, store_root
+from ..store.publishing import IngestResult, Publisher
+from ..store.snapshot import Snapshot
+from ..store.tables import default_set_name
+from ..store.writing import SlideUpdate, create_set, write_fragment
+from ..system.files import written_whole
+from ..system.progress import progress_bar
 from .foreign import StoredLevel
 from .formats import FORMATS
 
@@ -25,7 +25,7 @@ _USUAL_MAGNIFICATION = 20.0
 
 
 def export_features(
-    store: Store,
+    store: Snapshot,
     folder: Location,
     file_format: str,
     *,
@@ -63,7 +63,7 @@ def export_features(
 
 
 def _choose(
-    store: Store, slides: Iterable[str] | None, magnifications: Iterable[float] | None, has_levels: bool
+    store: Snapshot, slides: Iterable[str] | None, magnifications: Iterable[float] | None, has_levels: bool
 ) -> dict[str, list[float]]:
     everything = {slide: store.records[slide].magnifications for slide in sorted(store.placements)}
     held = everything if slides is None else {slide: store.magnifications(slide) for slide in slides}
@@ -78,7 +78,7 @@ def _choose(
     return {slide: levels for slide, levels in chosen.items() if levels}
 
 
-def _stored_level(store: Store, slide: str, magnification: float) -> StoredLevel:
+def _stored_level(store: Snapshot, slide: str, magnification: float) -> StoredLevel:
     footprint_px = None
     with suppress(NotFoundError):
         footprint_px = store.footprint_px(slide, magnification)
@@ -93,7 +93,7 @@ def _stored_level(store: Store, slide: str, magnification: float) -> StoredLevel
     )
 
 
-def _copy(store: Store, copy: Store, chosen: Iterable[tuple[str, list[float]]]) -> None:
+def _copy(store: Snapshot, copy: Snapshot, chosen: Iterable[tuple[str, list[float]]]) -> None:
     """The copy keeps thumbnails, masks and fingerprints, but not where the slides lie on this machine."""
     with Publisher(copy, IngestResult(str(copy.location), copy.name)) as publisher:
         for slide, levels in chosen:

@@ -14,12 +14,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bags import Bag
-from ..errors import SlideError
-from ..files import written_whole
-from ..grid import MAX_INDEX, UNKNOWN_MAGNIFICATION, Keys, z_order
-from ..recipe import Recipe
-from ..schema import SlideRecord
+from ..core.bags import Bag
+from ..core.errors import SlideError
+from ..core.grid import MAX_INDEX, UNKNOWN_MAGNIFICATION, Keys, z_order
+from ..core.recipe import Recipe
+from ..core.schema import SlideRecord
+from ..system.files import written_whole
 
 MAX_ARRAY_BYTES = 32 << 30
 _USUAL_PATCH_PX = 256

@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ..errors import FeatureStoreError, NotFoundError, SlideError, StoreWriteError, UsageError
-from ..grid import base_magnification, check_mpp, z_order
-from ..locations import Location, store_root
-from ..progress import describe_skipped, progress_bar
-from ..publishing import IngestResult, Publisher
-from ..recipe import Recipe
-from ..schema import SlideRecord, feature_matrix, patch_batch
-from ..store import Store
-from ..tables import default_set_name
-from ..threads import Threads
-from ..writing import SlideUpdate, create_set, write_fragment
+from ..core.errors import FeatureStoreError, NotFoundError, SlideError, StoreWriteError, UsageError
+from ..core.grid import base_magnification, check_mpp, z_order
+from ..core.recipe import Recipe
+from ..core.schema import SlideRecord, feature_matrix, patch_batch
+from ..store.locations import Location, store_root
+from ..store.publishing import IngestResult, Publisher
+from ..store.snapshot import Snapshot
+from ..store.tables import default_set_name
+from ..store.writing import SlideUpdate, create_set, write_fragment
+from ..system.progress import describe_skipped, progress_bar
+from ..system.threads import Threads
 from .foreign import ForeignLevel, Hints, distinct_keys
 from .formats import FORMATS, Files
 
@@ -156,7 +156,7 @@ def _checked(level: ForeignLevel, path: Path) -> ForeignLevel:
     return replace(level, features=features)
 
 
-def _convert(store: Store, record: SlideRecord, read: list[ForeignLevel], hints: Hints) -> SlideUpdate:
+def _convert(store: Snapshot, record: SlideRecord, read: list[ForeignLevel], hints: Hints) -> SlideUpdate:
     """Levels that the slide has from an earlier import, and that these files lack, are kept."""
     levels = {level.magnification: level for level in read if len(level.uv)}
     if len(levels) < sum(bool(len(level.uv)) for level in read):

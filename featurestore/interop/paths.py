@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import FeatureStoreError
-from ..grid import SCALE_TOLERANCE, pixel_scale
+from ..core.errors import FeatureStoreError
+from ..core.grid import SCALE_TOLERANCE, pixel_scale
 from .foreign import ForeignLevel, Hints, Listing, StoredLevel, files_named, read_tensor, write_tensor
 
 _DEFAULT_PATCH_PX = 256

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import FeatureStoreError, SlideError
-from ..grid import MPP_AT_1X
+from ..core.errors import FeatureStoreError, SlideError
+from ..core.grid import MPP_AT_1X
 from .foreign import (
     ForeignLevel,
     Hints,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import FeatureStoreError, SlideError
+from ..core.errors import FeatureStoreError, SlideError
 from .foreign import (
     ForeignLevel,
     Hints,

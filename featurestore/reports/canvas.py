@@ -7,7 +7,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from ..schema import SlideRecord
+from ..core.schema import SlideRecord
 
 Picture = NDArray[np.uint8]
 

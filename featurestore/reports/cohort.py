@@ -10,15 +10,15 @@ from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from ..errors import UsageError
-from ..grid import MPP_AT_1X, format_levels
-from ..names import barcode_site
-from ..progress import progress_bar
-from ..spreadsheets import write_csv
-from ..store import Store
-from ..summaries import commonest_level
-from ..tables import list_sets
-from ..threads import Threads
+from ..analysis.summaries import commonest_level
+from ..core.errors import UsageError
+from ..core.grid import MPP_AT_1X, format_levels
+from ..core.identity import barcode_site
+from ..store.snapshot import Snapshot
+from ..store.tables import list_sets
+from ..system.progress import progress_bar
+from ..system.spreadsheets import write_csv
+from ..system.threads import Threads
 from .pages import Page
 from .slide_map import draw_maps
 from .surveying import Survey, survey_slide
@@ -38,7 +38,7 @@ class CohortReport:
 
 
 def report_cohort(
-    store: Store,
+    store: Snapshot,
     folder: str | os.PathLike[str],
     labels: Mapping[str, Mapping[str, str]] | None = None,
     verbose: bool = True,
@@ -79,7 +79,7 @@ def report_cohort(
         scanners=Counter(scanners.values()).most_common(),
         scanner_of=scanners,
         labels=known,
-        sets={name: Store(store.location, name).recipe for name in list_sets(store.location)},
+        sets={name: Snapshot(store.location, name).recipe for name in list_sets(store.location)},
         slides_size=tqdm.format_sizeof(sum(max(0, record.size_bytes or 0) for record in records), "B"),
         set_size=tqdm.format_sizeof(_stored_bytes(store), "B"),
         level=level is not None and format_levels([level]),
@@ -88,7 +88,7 @@ def report_cohort(
     return CohortReport(path, count, {s.record.slide: [words for _, words in s.findings] for s in flagged})
 
 
-def _stored_bytes(store: Store) -> int:
+def _stored_bytes(store: Snapshot) -> int:
     return sum(
         file.file_size_bytes or 0 for each in store.table.get_fragments() for file in each.metadata.files
     )

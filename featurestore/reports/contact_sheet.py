@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..errors import UsageError
-from ..grid import format_levels
-from ..searching import PatchKey
-from ..store import Store
+from ..analysis.search import PatchKey
+from ..core.errors import UsageError
+from ..core.grid import format_levels
+from ..store.snapshot import Snapshot
 from .canvas import Picture, SlideCanvas
 from .figures import literal
 
@@ -18,10 +18,10 @@ _COLUMNS, _MAX_NAME_LENGTH = 6, 26
 
 
 def patch_pictures(
-    store: Store, slide: str, keys: Sequence[tuple[float, int, int]]
+    store: Snapshot, slide: str, keys: Sequence[tuple[float, int, int]]
 ) -> tuple[list[Picture], bool]:
     """The real pixels and True; or, if the slide's file is out of reach, cuts of its thumbnail and False."""
-    from ..ingest import patch_images
+    from ..embed.images import patch_images
 
     if (real := patch_images(store.records[slide], store.recipe, keys)) is not None:
         return real, True
@@ -37,7 +37,7 @@ def patch_pictures(
     return cuts, False
 
 
-def contact_sheet(store: Store, patches: Sequence[tuple[PatchKey, str]]) -> Figure:
+def contact_sheet(store: Snapshot, patches: Sequence[tuple[PatchKey, str]]) -> Figure:
     """Each patch under its title."""
     if not 1 <= len(patches) <= MAX_SHEET_PATCHES + 1:
         raise UsageError(f"A contact sheet shows 1 to {MAX_SHEET_PATCHES} hits.")

@@ -14,8 +14,8 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from ..errors import FeatureStoreError
-from ..files import written_whole
+from ..core.errors import FeatureStoreError
+from ..system.files import written_whole
 from .canvas import Picture
 
 _SIGNATURE = b'<meta name="generator" content="wsi-featurestore">'

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from markupsafe import Markup
 
-from ..spreadsheets import as_number
+from ..system.spreadsheets import as_number
 from .figures import literal, new_axes
 from .pages import Page
 from .surveying import Survey, principal_components

@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schema import MASK_INK, MASK_PX_PER_PATCH, MASK_TISSUE, SlideRecord
-from ..store import Store
-from ..summaries import mean_feature
+from ..analysis.summaries import mean_feature
+from ..core.schema import MASK_INK, MASK_PX_PER_PATCH, MASK_TISSUE, SlideRecord
+from ..store.snapshot import Snapshot
 from .canvas import Picture, SlideCanvas
 from .pages import Page
 
@@ -41,7 +41,7 @@ class Survey:
         return 0.8 * max(weights, default=0) + 0.2 * sum(weights)
 
 
-def survey_slide(store: Store, record: SlideRecord, level: float | None, page: Page) -> Survey:
+def survey_slide(store: Snapshot, record: SlideRecord, level: float | None, page: Page) -> Survey:
     """`level` is where the cohort's slides are compared."""
     survey = Survey(replace(record, thumbnail=None, mask=None))
     canvas = SlideCanvas(record, _PICTURE_PX) if record.thumbnail else None
@@ -86,7 +86,7 @@ def _outlined(canvas: SlideCanvas, mask: Picture) -> Picture:
     return picture
 
 
-def _features_picture(store: Store, record: SlideRecord, canvas: SlideCanvas | None) -> Picture:
+def _features_picture(store: Snapshot, record: SlideRecord, canvas: SlideCanvas | None) -> Picture:
     """At the finest level that has few enough patches, or else with one patch for each block of them."""
     levels = store.rows.levels(record.slide)
     level = max(

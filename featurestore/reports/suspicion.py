@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..grid import MPP_AT_1X
+from ..core.grid import MPP_AT_1X
 from .surveying import Survey
 
 FLAGGED_FROM = 15

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..loaders import Pyramid
+from ..data.loaders import Pyramid
 from .base import Attention, Model, Output
 from .layers import GatedPooling, dense
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ..loaders import Bags, Pyramid
-from ..objectives import Objective
-from ..schedules import BAG_CLASSIFICATION_SCHEDULE, HIPT_SURVIVAL_SCHEDULE, Schedule, Settings
+from ..data.loaders import Bags, Pyramid
+from ..tasks.objectives import Objective
+from .schedules import BAG_CLASSIFICATION_SCHEDULE, HIPT_SURVIVAL_SCHEDULE, Schedule, Settings
 
 # A dimension that barely varies in training must not be blown up.
 _MIN_RELATIVE_SPREAD = 0.1

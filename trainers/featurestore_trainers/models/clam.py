@@ -4,11 +4,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..loaders import Pyramid
-from ..objectives import Classification
-from ..schedules import Schedule, Settings
+from ..data.loaders import Pyramid
+from ..tasks.objectives import Classification
 from .base import Attention, Model, Output
 from .layers import GatedPooling, dense
+from .schedules import Schedule, Settings
 
 _EXTREME_PATCHES = 8
 

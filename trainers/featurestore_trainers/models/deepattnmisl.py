@@ -8,8 +8,8 @@ import torch
 from cachetools import LRUCache, cached
 from torch import nn
 
-from ..loaders import Pyramid
-from ..segments import Segments
+from ..data.loaders import Pyramid
+from ..data.segments import Segments
 from .base import Attention, Model, Output
 from .layers import GatedPooling, dense
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..loaders import Pyramid
-from ..objectives import Classification
-from ..schedules import Schedule
+from ..data.loaders import Pyramid
+from ..tasks.objectives import Classification
 from .base import Attention, Model, Output
 from .layers import Linear
+from .schedules import Schedule
 
 _QUERY_WIDTH = 128
 

@@ -4,8 +4,8 @@ from itertools import product
 
 from torch import Tensor, nn
 
-from ..groups import neighbours
-from ..loaders import Pyramid
+from ..data.groups import neighbours
+from ..data.loaders import Pyramid
 from .base import Attention, Model, Output
 from .layers import GatedPooling, Linear, dense
 

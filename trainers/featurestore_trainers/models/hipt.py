@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from ..groups import group_patches
-from ..loaders import Pyramid
+from ..data.groups import group_patches
+from ..data.loaders import Pyramid
 from .base import Attention, Model, Output
 from .layers import BASELINE_DROPOUT, GatedPooling, Linear, Summariser, TransformerLayer, dense
 

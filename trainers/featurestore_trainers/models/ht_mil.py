@@ -3,11 +3,11 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..groups import Groups, augment_keys, group_patches, neighbours
-from ..loaders import Pyramid
-from ..schedules import HT_MIL_SCHEDULE, Settings
+from ..data.groups import Groups, augment_keys, group_patches, neighbours
+from ..data.loaders import Pyramid
 from .base import Attention, Model, Output
 from .layers import GatedPooling, Linear, TransformerLayer, sinusoids
+from .schedules import HT_MIL_SCHEDULE, Settings
 
 _WIDTH = 512
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..segments import Segments
+from ..data.segments import Segments
 
 BASELINE_DROPOUT = 0.25
 

@@ -7,12 +7,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..folds import stratified_splits
-from ..labels import Patient
-from ..metrics import main_metric
-from ..objectives import Classification
-from ..schedules import Settings
+from ..cohort.cases import Patient
+from ..cohort.folds import stratified_splits
+from ..tasks.metrics import main_metric
+from ..tasks.objectives import Classification
 from .pooling import MeanPooling
+from .schedules import Settings
 
 _PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
 _INNER_FOLDS = 5

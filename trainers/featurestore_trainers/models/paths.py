@@ -9,10 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..loaders import Bags, Pyramid
-from ..schedules import Schedule, Settings
+from ..data.loaders import Bags, Pyramid
 from .base import Attention, Model, Output
 from .layers import Linear, Summariser, TransformerLayer, sinusoids
+from .schedules import Schedule, Settings
 
 _MEMORY_WIDTH, _TOKEN_WIDTH, _DROPOUT = 256, 128, 0.05
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..loaders import Bags, Pyramid
-from ..schedules import HT_MIL_SCHEDULE
+from ..data.loaders import Bags, Pyramid
 from .base import Attention, Model, Output
+from .schedules import HT_MIL_SCHEDULE
 
 _BLOCK_ROWS = 256
 

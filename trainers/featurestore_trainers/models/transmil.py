@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..loaders import Pyramid
-from ..schedules import Schedule
+from ..data.loaders import Pyramid
 from .base import Attention, Model, Output
 from .layers import Dropout, Linear
+from .schedules import Schedule
 
 _WIDTH, _HEADS, _LANDMARKS, _INVERSE_STEPS = 512, 8, 256, 6
 

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from featurestore import octaves
 
-from ..loaders import Pyramid
-from ..schedules import Schedule, Settings
-from ..segments import Segments
+from ..data.loaders import Pyramid
+from ..data.segments import Segments
 from .base import Attention, Model, Output
 from .layers import GatedPooling, dense
+from .schedules import Schedule, Settings
 
 _DRAWS, _NOISE = 100, 0.002
 

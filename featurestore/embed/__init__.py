@@ -1,0 +1,1 @@
+"""From slides and encoders to Arrow batches, without Ray or Lance."""

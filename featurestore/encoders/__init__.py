@@ -1,0 +1,1 @@
+"""From an encoder's name to a running network."""

@@ -1,0 +1,1 @@
+"""The machine around us: files, people's spreadsheets, threads, memory and progress."""

@@ -1,0 +1,1 @@
+"""Which patches exist: the tissue rule, and users' outlines."""

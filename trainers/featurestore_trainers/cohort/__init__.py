@@ -1,0 +1,1 @@
+"""Who is studied: labels, their slides, and folds."""

@@ -1,0 +1,1 @@
+"""Stored patches as batches of tensors."""

@@ -1,0 +1,127 @@
+"""The report on training runs."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from featurestore import FeatureStoreError, Store, format_levels, progress_bar
+from featurestore.reports import Page, patch_pictures
+
+from ..cohort.cases import Patient, describe_strata
+from ..runs.comparison import compare, plot_comparison, standings_table
+from ..runs.folder import Run
+from ..runs.prediction import Ensemble
+from ..runs.results import run_plots
+from ..tasks.metrics import describe_metrics
+from .heatmaps import attention_of
+
+_LISTED_MISTAKES, _TOP_PATCHES, _HEATMAP_PX = 10, 4, 512
+
+
+@dataclass(frozen=True)
+class _Case:
+    """`error` runs from 0 to 1. It is the chance given to other classes, or the share of pairs misordered."""
+
+    patient: Patient
+    fold: int
+    truth: str
+    called: str
+    score: float
+    error: float
+    is_mistake: bool
+
+
+def report_runs(
+    folders: Iterable[str | os.PathLike[str]],
+    out: str | os.PathLike[str],
+    store: str | os.PathLike[str] | None = None,
+    feature_set: str | None = None,
+    *,
+    heatmaps: int | None = None,
+    device: str = "auto",
+    verbose: bool = True,
+) -> Path:
+    """Write index.html. `heatmaps` limits each run's pictures to that many slides, the most wrong first."""
+    standings = compare(folders, paired=None)
+    page, sections = Page(out, __package__), []
+    for standing in standings:
+        run = Run(standing.run)
+        settings, cases = run.settings, sorted(_cases(run), key=lambda case: -case.error)
+        section: dict[str, Any] = {
+            "run": run,
+            "name": standing.run,
+            "headline": describe_metrics(run.metrics),
+            "levels": format_levels(settings.magnifications),
+            "cohort": f"{len(settings.patients)} patients ({describe_strata(settings.patients)})",
+            "by_fold": ", ".join(
+                "undefined" if each is None else f"{each:.3f}" for each in run.metrics["folds"]
+            ),
+            "plots": [page.inline(figure) for figure in run_plots(run).values()],
+            "mistakes": [case for case in cases if case.is_mistake][:_LISTED_MISTAKES],
+            "cards": {},
+            "note": None,
+        }
+        try:
+            section["cards"] = _cards(
+                run, run.open_store(store, feature_set), cases, page, heatmaps, device, verbose
+            )
+        except FeatureStoreError as error:
+            section["note"] = f"No heatmaps. {error}"
+        sections.append(section)
+    headers, rows = standings_table(standings)
+    comparison = {
+        "headers": headers,
+        "rows": rows,
+        "is_paired": any(standing.difference is not None for standing in standings),
+        "plot": page.inline(plot_comparison(standings)),
+    }
+    return page.write("runs.html", sections=sections, comparison=comparison)
+
+
+def _cases(run: Run) -> Iterator[_Case]:
+    classes = run.settings.classes
+    for fold, (patients, scores) in enumerate(run.out_of_fold()):
+        times, events = np.array([p.time or 0 for p in patients]), np.array([bool(p.event) for p in patients])
+        for patient, own in zip(patients, scores, strict=True):
+            if classes:
+                truth, called = patient.label or "", classes[int(own.argmax())]
+                error = 1 - float(own[classes.index(truth)])
+                yield _Case(
+                    patient, fold, truth, f"{called} (p = {own.max():.2f})", own[-1], error, called != truth
+                )
+                continue
+            risks, time = scores[:, 0], patient.time or 0
+            earlier, later = events & (times < time), (times > time) & bool(patient.event)
+            misordered = (earlier & (risks < own[0])).sum() + (later & (risks > own[0])).sum()
+            # Counting two more pairs keeps a patient with a single one from the top of the list.
+            error = float(misordered / (earlier.sum() + later.sum() + 2))
+            truth = f"{'event' if patient.event else 'censored'} at {time:g}"
+            called = f"higher risk than {np.mean(risks < own[0]):.0%} of the fold"
+            yield _Case(patient, fold, truth, called, own[0], error, error > 0.5)
+
+
+def _cards(
+    run: Run, store: Store, cases: list[_Case], page: Page, limit: int | None, device: str, verbose: bool
+) -> dict[str, dict[str, Any]]:
+    ensemble = cache(lambda fold: Ensemble(run, fold, device))
+    owners = {slide: case for case in cases for slide in case.patient.slides if slide in store.placements}
+    shown, cards = list(owners)[:limit], {}
+    records = store.pictured_records(shown)
+    for number, record in enumerate(progress_bar("Drawing heatmaps", len(shown), verbose, iterable=records)):
+        case = owners[record.slide]
+        attention = attention_of(ensemble(case.fold), store, record)
+        keys = attention.top_keys(_TOP_PATCHES)
+        patches, is_real = patch_pictures(store, record.slide, keys) if record.thumbnail else ([], False)
+        cards[record.slide] = {
+            "number": number,
+            "case": case,
+            "heatmap": page.add_picture(attention.overlay(_HEATMAP_PX)),
+            "patches": list(map(page.add_picture, patches)),
+            "is_real": is_real,
+        }
+    return cards

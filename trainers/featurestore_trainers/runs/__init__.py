@@ -1,0 +1,1 @@
+"""A run's folder: making it, predicting from it and comparing it."""
