@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from featurestore import draw_tissue, write_slide
 from featurestore.core.grid import z_sorted
-from featurestore.ingest import draw_tissue, plan_ingest, write_slide
+from featurestore.ingest import plan_ingest
 from featurestore.store.writing import commit, create_set
 from made_stores import stage
 from timing import FS, SCRATCH, main, report, run_timed

@@ -13,7 +13,7 @@ from torchmil.data import collate_fn
 from torchmil.datasets import ProcessedMILDataset
 
 from featurestore.core.grid import z_sorted
-from featurestore_trainers import MODELS, Patient
+from featurestore_trainers import MODELS, Case
 from featurestore_trainers.tasks.objectives import Classification
 from featurestore_trainers.training.feeding import Feeder
 from featurestore_trainers.training.loop import Trainer
@@ -65,7 +65,7 @@ def write_both(folder, count, patches, width):
 
 
 def our_seconds(name, store, epochs):
-    patients = [Patient(slide, (slide,), str(int(slide) % 2)) for slide in store.records]
+    patients = [Case(slide, (slide,), str(int(slide) % 2)) for slide in store.records]
     model = MODELS[name](store.recipe.width, Classification(("0", "1")))
     schedule = model.classification_schedule.model_copy(
         update={"epochs": epochs, "patience": 0, "balanced": False}

@@ -19,14 +19,13 @@ import torch
 import torchvision
 from torch.utils.data import DataLoader, Dataset
 
-from featurestore import Lookup, Recipe
+from featurestore import PRESETS, Lookup, Recipe, draw_tissue
 from featurestore.core.grid import z_order, z_sorted
 from featurestore.embed.embedder import Embedder, Encoding, make_recipe
 from featurestore.encoders.engines import TorchEngine, torch_engine
 from featurestore.encoders.network import PatchNetwork
 from featurestore.encoders.resolve import ResolvedEncoder
 from featurestore.encoders.weights import build_model
-from featurestore.ingest import PRESETS, draw_tissue
 from featurestore.slides.pixels import resize
 from featurestore.system.threads import Threads
 from featurestore_trainers import MODELS, Pyramid

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from browser import browser_page
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore import draw_tissue, write_slide
 from spoiling import PENS, faded, inked
 from timing import FS, run_timed
 

@@ -13,9 +13,8 @@ import torch
 
 from browser import browser_page
 from compose import composed
-from featurestore import IngestResult, Recipe, open_store
+from featurestore import IngestResult, Recipe, ScaleOption, open_store
 from featurestore.core.grid import z_sorted
-from featurestore.ingest import ScaleOption
 from featurestore.store.publishing import Publisher
 from featurestore.store.writing import create_set
 from featurestore.system.threads import Threads

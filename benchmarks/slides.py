@@ -10,9 +10,8 @@ import simplejpeg
 import tifffile
 
 from compose import composed
-from featurestore import Recipe
+from featurestore import Recipe, ScaleOption
 from featurestore.core.grid import SlideGrid, z_sorted
-from featurestore.ingest import ScaleOption
 from featurestore.slides.patches import read_patches
 from featurestore.slides.slide import Slide
 from featurestore.system.threads import Threads

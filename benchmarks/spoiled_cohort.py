@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from compose import TISSUE_CLASSES, Palette
-from featurestore.ingest import write_slide
+from featurestore import write_slide
 from spoiling import PENS, inked
 
 

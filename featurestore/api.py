@@ -1,8 +1,11 @@
 """The store as users open it: a snapshot of one feature set that can also be searched."""
 
 from .analysis import search
+from .core.errors import FeatureStoreError
+from .core.schema import UNFINISHED_KEY
 from .store.locations import Location
 from .store.snapshot import Snapshot
+from .store.tables import metadata_of
 
 
 class Store(Snapshot):
@@ -15,4 +18,9 @@ class Store(Snapshot):
 
 def open_store(location: Location, feature_set: str | None = None, version: int | None = None) -> Store:
     """Open a feature set as it is now, or at an earlier `version`. The name is optional if there is one."""
-    return Store(location, feature_set, version)
+    store = Store(location, feature_set, version)
+    if metadata_of(store.table, UNFINISHED_KEY):
+        raise FeatureStoreError(
+            f"{store.location} holds only part of an export. The same `fs export` command finishes it."
+        )
+    return store

@@ -21,6 +21,7 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_ST
 export RAY_worker_niceness=0
 
 # Without this file in its HOME, the head asks cloud metadata addresses what it is running on.
+# PYTHONUSERBASE, below, keeps what `pip install --user` put under the real HOME in sight.
 scratch=$(mktemp -d /tmp/fsXXXXXX)
 echo '{}' > "$scratch/ray_bootstrap_config.yaml"
 trap 'kill $(jobs -p) 2> /dev/null; wait; rm -rf "$scratch"' EXIT
@@ -29,7 +30,8 @@ head=$(getent ahostsv4 "$SLURMD_NODENAME" | awk '{print $1; exit}')
 port=$((20000 + SLURM_JOB_ID % 10000))
 node=(--block --disable-usage-stats --num-cpus="$SLURM_CPUS_PER_TASK" --object-store-memory=200000000)
 
-HOME=$scratch ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false \
+PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local} HOME=$scratch \
+  ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false \
   --temp-dir="$scratch" "${node[@]}" &
 for _ in $(seq 120); do
   [ -s "$scratch/ray_current_cluster" ] && break

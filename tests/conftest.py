@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import featurestore.ingest
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore import draw_tissue, write_slide
 
 # Exported encoders are shared within a run of the tests, and never with an earlier one.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -7,8 +7,7 @@ import shutil
 import openpyxl
 import PIL.Image
 
-from featurestore import open_store
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore import draw_tissue, open_store, write_slide
 from featurestore.interop import export_features
 from helpers import write_rows
 

@@ -19,13 +19,13 @@ WORKER_POINTS = {
     "opening": "featurestore.slides.slide:Slide.__init__",
     "embedding": "featurestore.encoders.engines:OnnxEngine.__call__",
     "writing": "featurestore.core.checksums:RowsChecksum.update",
-    "syncing": "featurestore.store.writing:sync",
+    "syncing": "featurestore.store.durable:sync",
 }
 DRIVER_POINTS = {
     "before the records": "featurestore.store.writing:append_records",
     "before the rows": "featurestore.store.writing:_swap_rows",
-    "inside a commit": "featurestore.store.writing:sync",
-    "after the rows": "featurestore.store.catalog:delete_revisions",
+    "inside a commit": "featurestore.store.durable:sync",
+    "after the rows": "featurestore.store.writing:retire_records",
 }
 
 

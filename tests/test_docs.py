@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import doc_files
+from featurestore import PRESETS
 from featurestore.encoders import resolve as encoders
-from featurestore.ingest import PRESETS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

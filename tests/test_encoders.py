@@ -15,7 +15,15 @@ import torch
 from safetensors.torch import load_file
 from torchvision.transforms import functional
 
-from featurestore import FeatureStoreError, open_store, remove_slides, verify
+from featurestore import (
+    PRESETS,
+    FeatureStoreError,
+    draw_tissue,
+    open_slide_files,
+    open_store,
+    remove_slides,
+    verify,
+)
 from featurestore.core.errors import SlideError
 from featurestore.embed.embedder import Embedder, Encoding, make_recipe
 from featurestore.encoders import network
@@ -24,7 +32,7 @@ from featurestore.encoders.engines import EnginePlan, TorchEngine, plan_engine
 from featurestore.encoders.network import PatchNetwork, load_network
 from featurestore.encoders.resolve import resolve_encoder
 from featurestore.encoders.weights import build_model
-from featurestore.ingest import PRESETS, CustomEncoder, draw_tissue, open_slide_files, plan_ingest
+from featurestore.ingest import CustomEncoder, plan_ingest
 from featurestore.ingest.updating import SlideUpdater
 from featurestore.slides.tiles import TiledLevel
 from featurestore.store.writing import create_set

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featurestore import FeatureStoreError
-from featurestore_trainers import LabelColumns, Patient, make_folds, read_labels, read_splits
+from featurestore_trainers import Case, LabelColumns, make_folds, read_labels, read_splits
 from helpers import write_rows
 
 
 @given(st.integers(20, 80), st.integers(2, 5), st.integers(0, 99), st.booleans())
 def test_folds_part_the_patients_and_keep_groups_whole(count, folds, seed, grouped):
     patients = {
-        str(n): Patient(str(n), label="ab"[n % 3 > 0], group=str(n % 7) if grouped else None)
+        str(n): Case(str(n), label="ab"[n % 3 > 0], group=str(n % 7) if grouped else None)
         for n in range(count)
     }
     made = make_folds(list(patients.values()), folds, seed)
@@ -46,7 +46,7 @@ def test_published_survival_folds_test_on_val(data):
 
 
 def test_ragged_and_boolean_split_files_agree(tmp_path):
-    patients = [Patient(name, (f"{name}.x",)) for name in ("007", "7", "NA", "1e5")]
+    patients = [Case(name, (f"{name}.x",)) for name in ("007", "7", "NA", "1e5")]
     ragged = write_rows(
         tmp_path / "splits_0.csv",
         ("", "train", "val", "test"),
@@ -64,13 +64,13 @@ def test_ragged_and_boolean_split_files_agree(tmp_path):
     assert (fold.train, fold.validation, fold.test) == (("007", "7"), ("NA",), ("1e5",))
     assert read_splits(boolean, patients) == [fold]
     with pytest.raises(FeatureStoreError, match="none of the labelled"):
-        read_splits(ragged, [Patient("other")])
+        read_splits(ragged, [Case("other")])
 
 
 def test_site_comes_from_the_barcode(tmp_path):
     path = write_rows(tmp_path / "t.csv", ("case_id", "y"), ("tcga-aa-0001", 1), ("TCGA-05-0001-01Z", 0))
     patients = read_labels(path, LabelColumns("y", group_by="site")).patients
     assert [(patient.id, patient.group) for patient in patients] == [
-        ("TCGA-05-0001", "05"),
-        ("TCGA-AA-0001", "AA"),
+        ("TCGA-05-0001", "Indivumed"),
+        ("TCGA-AA-0001", "Indivumed"),
     ]

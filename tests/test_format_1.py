@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from featurestore import FeatureStoreError, list_sets, open_store, verify
-from featurestore.store.writing import commit, open_existing
+from featurestore import list_sets, open_store, verify
+from featurestore.store.writing import commit
 from featurestore_trainers import Run, predict
 from made_stores import stage
 
@@ -46,13 +46,6 @@ def test_a_store_of_format_1_opens_whole_and_can_be_added_to(tmp_path, kind):
         ],
     )
     assert verify(folder).damage == [] and "new" in open_store(folder, "ingested").records
-
-
-def test_a_set_of_another_tissue_rule_is_never_extended(tmp_path):
-    folder = shutil.copytree(FIXTURES / "store-1", tmp_path / "store")
-    todays = open_store(FIXTURES / "store-1-full", "ingested").recipe.plain
-    with pytest.raises(FeatureStoreError, match="tissue_rule is otsu-chroma-1 there"):
-        open_existing(folder, "ingested", todays)
 
 
 @KINDS

@@ -12,8 +12,7 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from featurestore import SlideError, open_store, verify
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore import SlideError, draw_tissue, open_store, verify, write_slide
 from featurestore.slides.slide import Slide
 from helpers import cosines, damage_tiles
 from made_slides import write_dicom, write_mirax

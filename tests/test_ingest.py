@@ -18,10 +18,10 @@ import timm
 import torch
 from torchvision.transforms import v2
 
-from featurestore import FeatureStoreError, IngestResult, open_store, remove_slides
+from featurestore import FeatureStoreError, IngestResult, draw_tissue, open_store, remove_slides, write_slide
 from featurestore.core.grid import z_order
 from featurestore.encoders.engines import plan_engine
-from featurestore.ingest import draw_tissue, plan_ingest, write_slide
+from featurestore.ingest import plan_ingest
 from featurestore.ingest.pool import Node
 from featurestore.ingest.scheduler import Scheduler
 from featurestore.ingest.worker import Setup, Worker
@@ -158,7 +158,7 @@ def test_moved_changed_and_namesake_files(ingest, ingested, slides, tmp_path):
     ("change", "named"),
     [
         ({"patch_size_px": 224}, "patch_size_px is 256 there and 224 here"),
-        ({"magnifications": [15]}, "base_magn"),
+        ({"magnifications": [15]}, "powers of two from 20×"),
     ],
 )
 def test_another_recipe_is_refused_by_name(ingest, ingested, slides, change, named):

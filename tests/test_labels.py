@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featurestore import FeatureStoreError, UsageError
-from featurestore_trainers import LabelColumns, Labels, Patient, SlideRule, match_cohort, read_labels
+from featurestore_trainers import Case, LabelColumns, Labels, SlideRule, match_cohort, read_labels
 from helpers import write_rows
 
 SURVIVAL = LabelColumns(time="months", event="dead")
@@ -132,7 +132,7 @@ def test_where(tmp_path, where, kept):
 def test_the_clean_table_reads_back_and_holds_no_formula(tmp_path_factory, ids):
     path = tmp_path_factory.mktemp("clean") / "clean.csv"
     ids = [name for name in ids if not name.startswith("'")] or ["a"]
-    Labels("", True, [Patient(name, time=1.5, event=True) for name in ids], {}, 0, 0).write(path)
+    Labels("", True, [Case(name, time=1.5, event=True) for name in ids], {}, 0, 0).write(path)
     assert outcomes(path, None) == [(name, 1.5, True) for name in sorted(ids)]
     assert not any(row[0].startswith(("=", "+", "@")) for row in csv.reader(path.read_text().splitlines()))
 
@@ -194,7 +194,7 @@ def test_tcga_slides_join_by_barcode_without_frozen_or_normal_ones():
     slides = [
         f"TCGA-AA-0001-{tail}.UUID" for tail in ("01Z-00-DX1", "01Z-00-DX2", "01A-01-TS1", "11A-01-TS1")
     ]
-    patients = [Patient("TCGA-AA-0001", label="a"), Patient("TCGA-AA-0002", label="a")]
+    patients = [Case("TCGA-AA-0001", label="a"), Case("TCGA-AA-0002", label="a")]
     cohort = match_cohort(patients, [*slides, "other"])
     assert cohort.patients[0].slides == tuple(slides[:2])
     assert [len(ids) for ids in cohort.slides_left_out.values()] == [1, 1, 1]

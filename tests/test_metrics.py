@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featurestore_trainers import Patient
+from featurestore_trainers import Case
 from featurestore_trainers.tasks.metrics import c_index, main_metric, summarise, weighted_metric
 
 
@@ -37,7 +37,7 @@ def test_known_c_indices(events, risks, expected):
 def test_the_bootstraps_weighted_metric_equals_the_library_on_repeated_patients(seed, classes):
     rng = np.random.default_rng(seed)
     patients = [
-        Patient("", label=rng.choice(classes or [None]), time=rng.integers(4), event=rng.random() < 0.5)
+        Case("", label=rng.choice(classes or [None]), time=rng.integers(4), event=rng.random() < 0.5)
         for _ in range(9)
     ]
     scores, counts = rng.integers(4, size=(9, len(classes) or 1)) / 4, rng.integers(1, 4, 9)
@@ -50,7 +50,7 @@ def test_the_bootstraps_weighted_metric_equals_the_library_on_repeated_patients(
 def test_a_fold_of_one_class_is_undefined_and_left_out_of_the_mean():
     scores = np.array([[0.9, 0.1], [0.2, 0.8]])
     folds = [
-        ([Patient(f"{k}{n}", label=c) for n, c in enumerate(labels)], scores)
+        ([Case(f"{k}{n}", label=c) for n, c in enumerate(labels)], scores)
         for k, labels in enumerate(["ab", "aa"])
     ]
     summary = summarise(folds, ("a", "b"))

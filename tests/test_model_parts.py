@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lifelines import CoxPHFitter
 from pandas import DataFrame
 
-from featurestore_trainers import Bags, Patient, Segments, group_patches
+from featurestore_trainers import Bags, Case, Segments, group_patches
 from featurestore_trainers.data.groups import augment_keys
 from featurestore_trainers.models import layers
 from featurestore_trainers.models.base import Attention, Output
@@ -88,10 +88,10 @@ def test_survival_loss_and_risk_have_the_known_values():
 
 def test_bins_are_the_quartiles_of_event_times():
     times, censored = [2, 5, 7, 10, 14, 20, 26, 33, 41, 60], {7, 20, 33, 60}
-    patients = [Patient(str(time), time=time, event=time not in censored) for time in times]
+    patients = [Case(str(time), time=time, event=time not in censored) for time in times]
     assert Survival.bin_edges(patients) == (6.25, 12, 23)
     assert Survival((6.25, 12, 23)).targets(patients)[:, 0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 3, 3]
-    assert Survival.bin_edges([Patient("a", time=3, event=True)] * 5) == (3,)
+    assert Survival.bin_edges([Case("a", time=3, event=True)] * 5) == (3,)
 
 
 def test_large_products_equal_torchs_own(monkeypatch):
@@ -158,7 +158,7 @@ def test_ridge_cox_agrees_with_lifelines():
     features = rng.standard_normal((120, 4))
     features = (features - features.mean(0)) / features.std(0, ddof=1)
     times, events = rng.exponential(np.exp(-features[:, 0])), rng.random(120) < 0.7
-    patients = [Patient("", time=time, event=event) for time, event in zip(times, events, strict=True)]
+    patients = [Case("", time=time, event=event) for time, event in zip(times, events, strict=True)]
     fitted = CoxPHFitter(penalizer=10 / 120).fit(DataFrame(features).assign(t=times, e=events), "t", "e")
     np.testing.assert_allclose(_ridge_cox(features, patients, 10), fitted.params_, atol=1e-3)
 

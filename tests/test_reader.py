@@ -9,8 +9,8 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
+from featurestore import ScaleOption, draw_tissue, write_slide
 from featurestore.core.grid import SlideGrid, pixel_scale, z_sorted
-from featurestore.ingest import ScaleOption, draw_tissue, write_slide
 from featurestore.slides.patches import read_patches
 from featurestore.slides.scale import Scale
 from featurestore.slides.slide import Slide

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from browser import CHROMIUM, browser_page
-from featurestore import open_store
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore import draw_tissue, open_store, write_slide
 from featurestore.reports import report_cohort
 from helpers import damage_tiles, random_levels, write_rows
 from made_stores import store_of

@@ -92,7 +92,9 @@ def test_rows_added_after_the_index_are_found_and_removed_ones_are_not(tmp_path,
     for added in (sum(len(uv) for uv, _ in new.values()), 0):
         store = open_store(tmp_path)
         assert store.table.has_index and keys(store.search(new[20][1][3], 1)) == [("new", 20, *new[20][0][3])]
-        assert keys(store.search(gone, 5)) == plain_search(store, gone, 5)
+        # Among noise an index finds nearly the best, and not always the very best.
+        assert set(keys(store.search(gone, 5))) <= set(plain_search(store, gone, 12))
+        assert keys(store.search(gone, 5, exact=True)) == plain_search(store, gone, 5)
         assert build_index(store, verbose=False).added_rows == added
         collect_garbage(tmp_path)
     assert verify(tmp_path, verbose=False).damage == []

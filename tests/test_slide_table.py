@@ -66,10 +66,11 @@ def test_masks_replace_the_tissue_and_regions_limit_it(ingest, ingested, slides,
     assert [keys(store, name) for name in names] == [MARKED] * 6 and keys(store, "without") == found
     assert len(ingest(tmp_path, store, masks=masks, magnifications=[20]).unchanged) == 7
     assert ingest(tmp_path / "holed.svs", store, magnifications=[10]).patches == 4
-    assert (
-        "Give that again" in ingest(tmp_path / "holed.svs", store, mpp=0.25, force_mpp=True).failed["holed"]
+    assert ingest(tmp_path / "holed.svs", store, mpp=0.25, force_mpp=True).done == ["holed"]
+    assert keys(store, "holed") == {(u, v) for u in range(2) for v in range(2)}
+    assert sorted(ingest(tmp_path, store, masks="none", regions=masks, magnifications=[20]).done) == sorted(
+        names
     )
-    assert sorted(ingest(tmp_path, store, regions=masks, magnifications=[20]).done) == sorted(names)
     assert keys(store, "camelyon") == MARKED & found != MARKED
 
 
@@ -144,4 +145,4 @@ def test_a_wrong_table_is_refused_before_any_work(slides, tmp_path, rows, words)
 
 def test_a_pasted_no_break_space_still_names_the_file(tmp_path):
     table = SlideTable(write_rows(tmp_path / "t.csv", ("file", "mpp"), ("case\u00a03.svs", 0.25)))
-    assert table.row_for(tmp_path / "Case 3.svs", "Case 3").mpp == 0.25
+    assert [row.mpp for row in table.rows_for({(tmp_path / "Case 3.svs",): ["Case 3"]}).values()] == [0.25]

@@ -157,8 +157,8 @@ def test_a_store_is_a_snapshot_and_pickles_as_one(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    store_of(tmp_path, random_slides(), WIDTH).table.update_schema_metadata({"featurestore.format": "2"})
-    with pytest.raises(FeatureStoreError, match=r"format 2.*Upgrade"):
+    store_of(tmp_path, random_slides(), WIDTH).table.update_schema_metadata({"featurestore.format": "3"})
+    with pytest.raises(FeatureStoreError, match=r"format 3.*Upgrade"):
         open_store(tmp_path, "made")
 
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from compose import Palette
-from featurestore import open_store
-from featurestore.ingest import draw_tissue, write_slide
+from featurestore import draw_tissue, open_store, write_slide
 from featurestore.slides.pixels import sharpness
 from featurestore.tissue.masks import TissueMask
 from featurestore.tissue.rule import find_tissue

@@ -181,7 +181,9 @@ def test_train_compare_predict_and_heatmap_as_commands(fs, planted, tmp_path, mo
     store_of(
         tmp_path / "new",
         {f"n{n}": planted_slide(rng, 16, 3 * (n % 2)) for n in range(8)}
-        | {"s3.0": planted_slide(rng, 16, 0)},
+        | {
+            "s3.0": {m: (store.keys("s3.0", m), store.read("s3.0", m).features) for m in store.patch_counts()}
+        },
         16,
     )
     write_rows(

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from featurestore import NotFoundError, Store, open_store, verify
+from featurestore import NotFoundError, Store, draw_tissue, open_store, verify, write_slide
 from featurestore.embed.views import augmented
-from featurestore.ingest import draw_tissue, write_slide
 from featurestore.interop import export_features
 from featurestore.slides.patches import Patch
 from featurestore_trainers import BagDataset, LabelColumns, predict, train

@@ -16,6 +16,10 @@ def demo(
     quick: Annotated[bool, Option("--quick", help="Only ingest four slides and query them.")] = False,
 ) -> None:
     """Try everything on made-up slides."""
+    if folder.is_dir() and any(folder.iterdir()) and not _is_a_demo(folder):
+        raise featurestore.FeatureStoreError(
+            f"{folder} holds other files. Give the demo a folder of its own."
+        )
     _draw_cohort(folder, _QUICK_SLIDES if quick else _SLIDES)
     store = ["--store", str(folder / "store")]
     _show("ingest", str(folder / "slides"), *store)
@@ -35,17 +39,28 @@ def demo(
     _show("report", str(runs), "-o", str(folder / "report-runs"), *store)
 
 
-def _draw_cohort(folder: Path, count: int) -> None:
-    from featurestore.ingest import draw_tissue, write_slide
+def _is_a_demo(folder: Path) -> bool:
+    """With only the demo's slides, and its labels as it wrote them."""
+    slides, labels = list(folder.glob("slides/*")), folder / "labels.csv"
+    has_own_labels = not labels.exists() or labels.read_bytes() in map(_labels, (_SLIDES, _QUICK_SLIDES))
+    has_own_slides = all(slide.name.lstrip(".").startswith("demo-") for slide in slides)
+    return (folder / "slides").is_dir() and has_own_slides and has_own_labels
 
-    rows = ["slide,diagnosis"]
+
+def _labels(count: int) -> bytes:
+    rows = [f"demo-{number:02},{'tumour' if number % 2 else 'normal'}\n" for number in range(count)]
+    return "".join(["slide,diagnosis\n", *rows]).encode()
+
+
+def _draw_cohort(folder: Path, count: int) -> None:
+    from featurestore import draw_tissue, write_slide
+
     for number in featurestore.progress_bar("Drawing slides", count, iterable=range(count)):
         path = folder / "slides" / f"demo-{number:02}.svs"
         if not path.exists():
             with featurestore.written_whole(path) as partial:
                 write_slide(partial, draw_tissue(3072, 2304, seed=number, foci=2 * (number % 2)))
-        rows.append(f"{path.stem},{'tumour' if number % 2 else 'normal'}")
-    (folder / "labels.csv").write_text("\n".join(rows) + "\n")
+    (folder / "labels.csv").write_bytes(_labels(count))
 
 
 def _show(*arguments: str) -> None:

@@ -96,7 +96,7 @@ def search(
         columns = trainers.LabelColumns(patient=patient_column, slide=slide_column, where=tuple(where or ()))
         table = trainers.label_slides(opened, label_file, columns)
         chosen &= set(table.chosen if where else chosen)
-        opened.patients.update(table.patients)
+        opened.roster = opened.roster.with_patients(table.patients)
     conditions: dict[str, Any] = {"slides": chosen, "exclude": exclude}
     query: Any = None
     if own and not of_patches:
@@ -148,7 +148,7 @@ def _outside_query(
     import numpy as np
 
     if image:
-        from featurestore.ingest import embed_image
+        from featurestore import embed_image
 
         return embed_image(image, store.recipe, encoder, weights)
     try:
@@ -162,7 +162,7 @@ def _save_hits(store: "featurestore.Store", hits: "pa.Table", query: Any, path: 
     if path.suffix == ".csv":
         featurestore.write_csv(path, hits.column_names, (list(row.values()) for row in rows))
         return
-    from featurestore.reports import contact_sheet
+    from featurestore.reports import contact_sheet, save_figure
 
     patches = (
         [((query[0], query[1], int(query[2]), int(query[3])), "Query")] if isinstance(query, tuple) else []
@@ -171,7 +171,7 @@ def _save_hits(store: "featurestore.Store", hits: "pa.Table", query: Any, path: 
         ((row["slide"], row["magnification"], row["u"], row["v"]), f"{rank}.  {row['score']:.3f}")
         for rank, row in enumerate(rows, 1)
     ]
-    contact_sheet(store, patches).savefig(path, dpi=140)
+    save_figure(contact_sheet(store, patches), path, dpi=140)
 
 
 def index(
@@ -193,8 +193,9 @@ def report(
         list[Path] | None, Argument(metavar="RUN", help="Report on these runs instead of on the store.")
     ] = None,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="Where to write index.html.")
-    ] = Path("fs-report"),
+        Path | None,
+        Option("--output", "-o", metavar="DIR", help="Default: fs-report, or report/ in the first RUN."),
+    ] = None,
     label_file: LabelsOption = None,
     colour_by: Annotated[
         list[str] | None,
@@ -218,7 +219,7 @@ def report(
     if bool(label_file) != bool(colour_by) or (runs and label_file):
         raise UsageError("--labels and --colour-by go together, in a report on the store.")
     if runs:
-        page = trainers.report_runs(runs, output, store, feature_set, heatmaps=heatmaps)
+        page = trainers.report_runs(runs, output or runs[0] / "report", store, feature_set, heatmaps=heatmaps)
         print_json({"page": page}) if as_json else print(f"Wrote {page}.")
         return
     from featurestore.reports import report_cohort
@@ -228,7 +229,7 @@ def report(
     labels = (
         trainers.label_slides(opened, label_file, columns, colour_by or ()).values if label_file else None
     )
-    result = report_cohort(opened, output, labels)
+    result = report_cohort(opened, output or "fs-report", labels)
     if as_json:
         print_json(asdict(result))
         return

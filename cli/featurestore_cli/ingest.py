@@ -37,7 +37,8 @@ def ingest(
         list[str] | None,
         Option(
             metavar="NAME",
-            help="See `fs encoders`. Repeat it to fill several sets from one read. Default: resnet50.",
+            help="See `fs encoders`. Repeat it to fill several sets from one read. Default: the "
+            "set's, or resnet50.",
         ),
     ] = None,
     weights: Annotated[
@@ -45,8 +46,8 @@ def ingest(
         Option(metavar="FILE", help="The encoder's weights, instead of a download. One for each."),
     ] = None,
     magnifications: Annotated[
-        str, Option(metavar="M,M...", help="Levels, powers of two apart.")
-    ] = "0.625,1.25,2.5,5,10,20",
+        str | None, Option(metavar="M,M...", help="Levels, powers of two apart. Default: 0.625 to 20.")
+    ] = None,
     name: Annotated[
         list[str] | None,
         Option("--name", "--set", metavar="SET", help="The set's name. Default: the encoder's."),
@@ -61,18 +62,20 @@ def ingest(
         Path | None,
         Option(
             metavar="DIR",
-            help="GeoJSON, ASAP XML or images, named as the slides, to replace the tissue found.",
+            help="GeoJSON, ASAP XML or images, named as the slides, to replace the tissue found; or none.",
         ),
     ] = None,
     regions: Annotated[
         Path | None, Option(metavar="DIR", help="The same, to limit the tissue found.")
     ] = None,
-    views: Annotated[int, Option(help="Also store this many augmented views of each patch.")] = 0,
+    views: Annotated[int | None, Option(help="Also store this many augmented views of each patch.")] = None,
     icc: Annotated[
-        bool, Option("--icc", help="Convert colours to sRGB by each slide's ICC profile.")
-    ] = False,
-    patch_size: Annotated[int, Option(help="Pixels a side.")] = 256,
-    dtype: Annotated[str, Option(metavar="float16|float32", help="How features are stored.")] = "float16",
+        bool | None, Option("--icc", help="Convert colours to sRGB by each slide's ICC profile.")
+    ] = None,
+    patch_size: Annotated[int | None, Option(help="Pixels a side. Default: the set's, or 256.")] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="float16|float32", help="Of features. Default: the set's, or float16.")
+    ] = None,
     device: DeviceOption = "auto",
     workers: Annotated[
         int | None, Option(help="On each node. Default: one a GPU, or one for every 8 cores.")
@@ -95,9 +98,11 @@ def ingest(
     if shard is not None and not share:
         raise featurestore.UsageError(f"--shard takes I/N, as in 3/8, not {shard!r}.")
     options: dict[str, Any] = {
-        "encoder": encoder or ["resnet50"],
+        "encoder": encoder,
         "weights": weights,
-        "magnifications": parse_numbers(magnifications, "--magnifications", "5,10,20"),
+        "magnifications": None
+        if magnifications is None
+        else parse_numbers(magnifications, "--magnifications", "5,10,20"),
         "name": name,
         "mpp": mpp,
         "force_mpp": force_mpp,
@@ -122,13 +127,12 @@ def ingest(
     except KeyboardInterrupt:
         print("Stopped. Finished slides are stored, and the same command resumes.", file=sys.stderr)
         raise
-    assert isinstance(results, list)
-    report_results(results, "Embedded", as_json)
+    report_results(results if isinstance(results, list) else [results], "Embedded", as_json)
 
 
 def encoders(as_json: JsonOption = False) -> None:
     """List the preset encoders."""
-    from featurestore.ingest import PRESETS
+    from featurestore import PRESETS
 
     rows = [
         [name, spec.width, spec.scale, spec.licence, spec.gated, spec.hub_id or "a file, with --weights"]

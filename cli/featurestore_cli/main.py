@@ -1,7 +1,5 @@
 """The command list, and how errors end."""
 
-import io
-import signal
 import sys
 from typing import Annotated
 
@@ -10,6 +8,8 @@ import typer
 from featurestore import FeatureStoreError, UsageError
 
 from . import demo, explore, ingest, interop, maintain, query, results, train
+from .process import STOPPED_STATUS, Stopping, settle_process
+from .strict_command import StrictCommand
 
 # Commands import what they need when they run, so that --help is instant.
 app = typer.Typer(
@@ -28,6 +28,7 @@ for command in (
     explore.search,
     explore.index,
     explore.report,
+    maintain.exclude,
     maintain.remove,
     maintain.verify,
     maintain.gc,
@@ -40,7 +41,7 @@ for command in (
     results.predict,
     results.heatmap,
 ):
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_"), cls=StrictCommand)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -59,12 +60,25 @@ def _options(
 
 
 def main() -> None:
-    # A scheduler's request to stop is handled like Ctrl-C: finished work is saved and workers are stopped.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal has no ×.
+    settle_process()
+    stopping = Stopping()
     try:
         app()
-    except (FeatureStoreError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except BaseException as error:
+        # Lance and Arrow turn an interruption inside them into errors of their own.
+        if stopping.is_asked:
+            sys.exit(STOPPED_STATUS)
+        if (message := describe_error(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def describe_error(error: BaseException) -> str | None:
+    """None for one that is the program's own fault, and so should show its traceback."""
+    if not isinstance(error, FeatureStoreError | SystemExit):
+        from featurestore import describe_exhaustion
+
+        if exhausted := describe_exhaustion(error):
+            return exhausted
+    return str(error) if isinstance(error, FeatureStoreError | OSError) else None

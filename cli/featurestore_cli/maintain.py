@@ -12,6 +12,24 @@ from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption
 from .output import counted, format_bytes, print_json
 
 
+def exclude(
+    slides: Annotated[list[str], Argument(metavar="SLIDE", help="Slide ids.")],
+    reason: Annotated[str, Option(metavar="TEXT", help="Why, as `fs status` will show it.")] = "excluded",
+    undo: Annotated[bool, Option("--undo", help="Let them back in.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Keep slides out of training in every set, without deleting them."""
+    ids = featurestore.exclude_slides(store, slides, None if undo else reason)
+    if as_json:
+        print_json({"included" if undo else "excluded": ids})
+    else:
+        print(
+            f"{counted(len(ids), 'slide')} will be {'used again' if undo else 'left out'} in "
+            "training and prediction."
+        )
+
+
 def remove(
     slides: Annotated[list[str], Argument(metavar="SLIDE", help="Slide ids.")],
     store: StoreOption = DEFAULT_STORE,
@@ -41,9 +59,12 @@ def verify(
         print_json(asdict(result))
     else:
         for damage in result.damage:
-            print(f"damaged  {damage.slide or damage.table}: {damage.problem}; {damage.file}")
+            print(
+                f"damaged  {damage.slide or damage.table}: "
+                f"{'; '.join(filter(None, (damage.problem, damage.file)))}"
+            )
         advice = (
-            "It is in _damaged/, and the next ingest redoes what was lost."
+            "What could not be mended is in _damaged/, and the next ingest redoes it."
             if repair
             else "Run `fs verify --repair`."
         )

@@ -49,7 +49,9 @@ PatientColumn = Annotated[str | None, _column("The column of patient ids, if it 
 SlideColumn = Annotated[str | None, _column("The column of slide ids, if it has an unusual name.")]
 Where = Annotated[
     list[str] | None,
-    Option(metavar="CONDITION", help="Keep rows with COL=A|B, COL!=A, COL~PART or COL>=NUMBER. Repeatable."),
+    Option(
+        metavar="CONDITION", help="Keep rows with COL=A|B, COL!=A, COL~PART, COL!~PART or COL>=N. Repeatable."
+    ),
 ]
 
 
@@ -65,9 +67,33 @@ def label_options(
     where: Where = None,
     patient_column: PatientColumn = None,
     slide_column: SlideColumn = None,
+    by: Annotated[
+        str | None,
+        Option(
+            metavar="patient|slide",
+            help="What gets one prediction. Default: a slide if its patient's labels differ.",
+        ),
+    ] = None,
+    patient_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="Find unknown patients in slide ids, as '(.+)_' does.")
+    ] = None,
+    slides_are_patients: Annotated[
+        bool,
+        Option("--slides-are-patients", help="Each slide of an unknown patient is a patient of its own."),
+    ] = False,
 ) -> "LabelColumns":
     return trainers.LabelColumns(
-        target, time, event, censored, endpoint, patient_column, slide_column, tuple(where or ())
+        target,
+        time,
+        event,
+        censored,
+        endpoint,
+        patient_column,
+        slide_column,
+        tuple(where or ()),
+        by=by,
+        patient_pattern=patient_pattern,
+        slides_are_patients=slides_are_patients,
     )
 
 

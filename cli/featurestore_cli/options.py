@@ -27,6 +27,9 @@ DeviceOption = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes C
 WeightsOption = Annotated[
     Path | None, Option(metavar="FILE", help="The encoder's weights, instead of a download.")
 ]
+MaxPatchesOption = Annotated[
+    int | None, Option(metavar="N", help="Read an even sample of N patches of any larger slide.")
+]
 MppOption = Annotated[float | None, Option(help="µm per pixel, for slides that state no usable scale.")]
 ForceMppOption = Annotated[bool, Option("--force-mpp", help="Use --mpp even for slides that state a scale.")]
 

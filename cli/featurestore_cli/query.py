@@ -41,7 +41,7 @@ def status(
         print_table(
             [("Encoder", recipe.describe()), ("Slides", states), ("Patches", ", ".join(levels) or "none")]
         )
-        listed = [row for row in report["slides"] if slides or row["status"] != "done"]
+        listed = [row for row in report["slides"] if slides or row["status"] != "done" or row["excluded"]]
         if listed:
             print()
             print_table(
@@ -65,7 +65,15 @@ def _report(store: "featurestore.Store") -> dict[str, Any]:
 def _describe(row: dict[str, Any]) -> str:
     patches = counted(sum(row["patches"]), "patch", "patches")
     scale = f", {row['mpp']:.4g} µm/px ({row['mpp_source']})" if row["mpp"] else ""
-    return patches + scale + f", {len(row['lost_patches'])} lost to damaged tiles" * bool(row["lost_patches"])
+    patient = f", patient {row['patient']}" if row["patient"] else ""
+    excluded = f"; left out of training: {row['excluded']}" if row["excluded"] else ""
+    return (
+        patches
+        + scale
+        + patient
+        + excluded
+        + f", {len(row['lost_patches'])} lost to damaged tiles" * bool(row["lost_patches"])
+    )
 
 
 @with_options(patch_filter=filter_options)
@@ -128,14 +136,15 @@ def _save(rows: "pa.Table", path: Path) -> None:
     import numpy as np
     import pyarrow.parquet as pq
 
-    if path.suffix == ".parquet":
-        pq.write_table(rows, path, use_dictionary=["slide"])
-        return
-    np.savez(
-        path,
-        features=featurestore.feature_matrix(rows),
-        magnification=rows["magnification"],
-        uv=np.column_stack([rows["u"], rows["v"]]),
-        xy=np.column_stack([rows["x"].fill_null(-1), rows["y"].fill_null(-1)]),
-        **{name: rows[name] for name in _MEASURES},
-    )
+    with featurestore.written_whole(path, makes_folder=False) as partial, partial.open("wb") as file:
+        if path.suffix == ".parquet":
+            pq.write_table(rows, file, use_dictionary=["slide"])
+            return
+        np.savez(
+            file,
+            features=featurestore.feature_matrix(rows),
+            magnification=rows["magnification"],
+            uv=np.column_stack([rows["u"], rows["v"]]),
+            xy=np.column_stack([rows["x"].fill_null(-1), rows["y"].fill_null(-1)]),
+            **{name: rows[name] for name in _MEASURES},
+        )

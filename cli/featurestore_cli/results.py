@@ -18,6 +18,7 @@ from .options import (
     EncoderOption,
     ForceMppOption,
     JsonOption,
+    MaxPatchesOption,
     MppOption,
     RunStoreOption,
     SetOption,
@@ -28,7 +29,7 @@ from .output import counted, format_table, print_json
 if TYPE_CHECKING:
     from featurestore_trainers import Standing
 
-RunArgument = Annotated[Path, Argument(metavar="RUN", help="A folder that `fs train` wrote.")]
+RunArgument = Annotated[Path, Argument(metavar="RUN", help="A folder that `fs train` wrote, or its model/.")]
 
 
 @with_options(columns=label_options)
@@ -48,6 +49,14 @@ def predict(
     *,
     columns: "trainers.LabelColumns",
     fold: Annotated[int | None, Option(help="Use this fold's model instead of all.")] = None,
+    shared_ids: Annotated[
+        bool | None,
+        Option(
+            help="Whether equal ids here and in the run mean the same patients. Default: by the "
+            "slides' contents."
+        ),
+    ] = None,
+    max_patches: MaxPatchesOption = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
     encoder: EncoderOption = None,
@@ -63,13 +72,15 @@ def predict(
     if label_file and output.exists() and output.samefile(label_file):
         raise UsageError(f"--output would overwrite {label_file}.")
     output.parent.mkdir(parents=True, exist_ok=True)
-    trained = trainers.Run(run)
+    trained = trainers.open_model(run)
     result = trainers.predict(
         trained,
         files or trained.open_store(store, feature_set),
         label_file,
         columns,
         fold=fold,
+        shares_ids=shared_ids,
+        max_patches=max_patches,
         device=device,
         encoder=encoder,
         weights=weights,
@@ -82,12 +93,13 @@ def predict(
         print_json(asdict(result))
     else:
         embedded = f", embedding {counted(result.embedded_patches, 'patch', 'patches')}" if files else ""
+        noun = "slide" if result.rows and "slide" in result.rows[0] else "patient"
         if result.rows:
-            print(f"Predicted for {counted(len(result.rows), 'patient')}{embedded}. Wrote {output}.")
+            print(f"Predicted for {counted(len(result.rows), noun)}{embedded}. Wrote {output}.")
         if seen := sum(bool(row["seen_in_training"]) for row in result.rows):
             print(f"The run trained on {seen} of them. They are marked seen_in_training, and not scored.")
         if result.metrics:
-            scored = counted(result.metrics["patients"], "new patient")
+            scored = counted(result.metrics["cases"], f"new {noun}")
             print(f"On {scored}: {trainers.describe_metrics(result.metrics)}.")
         for patient, reason in result.failed.items():
             print(f"failed  {patient}: {reason}")
@@ -110,21 +122,21 @@ def heatmap(
     fold: Annotated[
         int | None, Option(help="Default: the fold that held the slide out, or else all.")
     ] = None,
+    max_patches: MaxPatchesOption = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Draw where a model looked, and write it as GeoJSON for QuPath."""
-    trained = trainers.Run(run)
+    trained = trainers.open_model(run)
     opened = trained.open_store(store, feature_set)
     slide = opened.slide_named(slide)
-    attention = trainers.slide_attention(trained, opened, slide, fold, device)
+    attention = trainers.slide_attention(trained, opened, slide, fold, device, max_patches)
     picture = output or run / "heatmaps"
     if picture.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
         picture /= f"{Path(slide).name}.png"
-    featurestore.write_json(picture.with_suffix(".geojson"), attention.geojson(), indent=None)
-    attention.figure().savefig(picture, dpi=130)
+    attention.write(picture)
     if as_json:
         print_json(
             {"caption": attention.caption, "picture": picture, "geojson": picture.with_suffix(".geojson")}
@@ -159,9 +171,14 @@ def compare(
         if path.suffix == ".csv":
             trainers.write_comparison(standings, path)
         elif path.suffix in (".md", ".txt"):
-            path.write_text(_format_standings(standings, markdown=path.suffix == ".md") + "\n", "utf-8")
+            with featurestore.written_whole(path, makes_folder=False) as partial:
+                partial.write_text(
+                    _format_standings(standings, markdown=path.suffix == ".md") + "\n", "utf-8"
+                )
         else:
-            trainers.plot_comparison(standings).savefig(path, dpi=130)
+            from featurestore.reports import save_figure
+
+            save_figure(trainers.plot_comparison(standings), path)
     print_json(list(map(asdict, standings))) if as_json else print_standings(standings)
 
 

@@ -12,7 +12,15 @@ import featurestore_trainers as trainers
 from featurestore import UsageError
 
 from .option_groups import filter_options, label_options, with_options
-from .options import DEFAULT_STORE, DeviceOption, JsonOption, SetOption, StoreOption, parse_numbers
+from .options import (
+    DEFAULT_STORE,
+    DeviceOption,
+    JsonOption,
+    MaxPatchesOption,
+    SetOption,
+    StoreOption,
+    parse_numbers,
+)
 from .output import print_json, print_rows
 from .results import print_standings
 
@@ -36,7 +44,7 @@ def labels(
     if as_json:
         print_json(asdict(table))
     else:
-        print(*table.describe(), table.describe_kept(), sep="\n")
+        print(*table.describe(), *table.describe_kept(), sep="\n")
 
 
 @with_options(columns=label_options, patch_filter=filter_options)
@@ -54,6 +62,9 @@ def train(
     columns: "trainers.LabelColumns",
     folds: Annotated[int | None, Option(help="Stratified, by patient. Default: 5.")] = None,
     splits: Annotated[Path | None, Option(metavar="DIR", help="Folds from splits_K.csv files.")] = None,
+    splits_by: Annotated[
+        str | None, Option(metavar="slide|patient", help="What the split files list, if it could be either.")
+    ] = None,
     group_by: Annotated[
         str | None,
         Option(metavar="COL", help="Keep each value, such as each site, on one side of every fold."),
@@ -88,6 +99,7 @@ def train(
     first_slide: Annotated[
         bool, Option("--first-slide", help="Use one slide a patient instead of all.")
     ] = False,
+    max_patches: MaxPatchesOption = None,
     seed: Annotated[int, Option(help="Decides the folds, the initial weights and the order.")] = 0,
     store: StoreOption = DEFAULT_STORE,
     feature_set: SetOption = None,
@@ -98,10 +110,15 @@ def train(
     if malformed := [text for text in option or () if "=" not in text]:
         raise UsageError(f"--option takes NAME=VALUE, as in top_k=10, not {malformed[0]!r}.")
     common = {"epochs": epochs, "lr": lr, "batch_size": batch_size}
-    options = {name: value for name, value in common.items() if value is not None}
+    options: dict[str, object] = {name: value for name, value in common.items() if value is not None}
+    for name, _, value in (text.partition("=") for text in option or ()):
+        if (name := name.replace("-", "_")) in options:
+            raise UsageError(f"{name} takes one value, and was given twice.")
+        options[name] = value
+    start = trainers.train  # Importing torch takes seconds, in which an open version could be cleaned up.
     opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
     try:
-        runs = trainers.train(
+        runs = start(
             [model.lower() for model in models],
             opened,
             label_file,
@@ -109,7 +126,9 @@ def train(
             replace(columns, group_by=group_by),
             folds=folds,
             splits=splits,
-            options=options | dict(text.split("=", 1) for text in option or ()),
+            splits_by=splits_by,
+            max_patches=max_patches,
+            options=options,
             magnifications=parse_numbers(magnifications, "--magnifications", "5,10")
             if magnifications
             else None,

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..core.errors import NotFoundError, UsageError
 from ..core.grid import format_levels
-from ..core.identity import barcode_patient
 from .candidates import cosines, nearest_addresses, ranked, shortlist
 from .summaries import commonest_level, mean_feature
 
@@ -109,7 +108,7 @@ def _resolve(store: "Snapshot", query: Any) -> tuple[NDArray[np.float32], str | 
     """The query's vector, and its slide and level if it is a stored patch."""
     slide = level = None
     if isinstance(query, tuple | list) and len(query) == 4 and isinstance(query[0], str):
-        slide, level, *uv = query
+        slide, level, uv = store.slide_named(query[0]), query[1], query[2:]
         query = store.read(slide, level, uv=[uv]).features[0]
     elif isinstance(query, str | os.PathLike):
         from ..embed.images import embed_image
@@ -135,9 +134,7 @@ def _chosen_slides(
     if exclude not in ("slide", "patient") or own is None:
         raise UsageError("--exclude is slide or patient, and needs a query that lies on a stored slide.")
 
-    def patient(slide: str) -> str | None:
-        return store.patients.get(slide) or barcode_patient(slide)
-
+    patient = store.roster.patient_of
     if exclude == "patient" and patient(own) is None:
         raise NotFoundError(
             f"{own}'s patient is unknown. Give --labels with a patient column, or use --exclude slide."

@@ -21,7 +21,7 @@ def level_span(store: "Snapshot", slide: str, magnification: float) -> range | N
     record = store.records[slide]
     if magnification not in record.magnifications:
         return range(0)
-    if store.patch_filter != PatchFilter() or len(store.placements[slide].extents) > 1:
+    if store.patch_filter != PatchFilter() or not store.placements[slide].is_as_written:
         level = store.rows.levels(slide).get(magnification)
         return level.rows if level else range(0)
     position = record.magnifications.index(magnification)

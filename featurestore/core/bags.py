@@ -24,6 +24,14 @@ class PatchFilter:
         if not all(0 <= bound <= 1 for bound in vars(self).values()):
             raise UsageError("--min-tissue, --max-ink and --min-sharpness run from 0 to 1.")
 
+    def joined(self, other: "PatchFilter") -> "PatchFilter":
+        """The filter that keeps only what both keep."""
+        return PatchFilter(
+            max(self.min_tissue, other.min_tissue),
+            min(self.max_ink, other.max_ink),
+            max(self.min_sharpness, other.min_sharpness),
+        )
+
     def keeps(self, tissue: NDArray[Any], ink: NDArray[Any], sharpness: NDArray[Any]) -> NDArray[np.bool_]:
         return ~((tissue < self.min_tissue) | (ink > self.max_ink) | (sharpness < self.min_sharpness))
 

@@ -1,6 +1,7 @@
 """Expected errors. Each message says what happened, where, and what to do."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -28,6 +29,14 @@ class StoreWriteError(FeatureStoreError):
     """The store cannot be written, which is no slide's fault."""
 
 
+class FileWriteError(FeatureStoreError, OSError):
+    """A file outside the store cannot be written."""
+
+
+class StoreReadError(FeatureStoreError):
+    """An open snapshot's files cannot be read: they are damaged, or have been cleaned up since."""
+
+
 def nearest_names(wanted: str, names: Iterable[str], count: int = 5) -> str:
     """The known names most like `wanted`, for an error message."""
     by_folded = {name.casefold(): name for name in sorted(names)}
@@ -35,3 +44,9 @@ def nearest_names(wanted: str, names: Iterable[str], count: int = 5) -> str:
     containing = [name for name in by_folded if folded in name]
     close = containing[:count] or difflib.get_close_matches(folded, by_folded, count, cutoff=0)
     return ", ".join(by_folded[name] for name in close) or "none"
+
+
+def brief(error: BaseException) -> str:
+    """A library's message without its debugging tail, or the key id that an S3 server may echo."""
+    text = re.split(r"\n\s*Debug source|, /\S+\.rs:\d+|<\?xml|<Error>", str(error))[0]
+    return " ".join(text.split()).rstrip(".: ")

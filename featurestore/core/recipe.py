@@ -1,17 +1,21 @@
 """What makes two features comparable."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 from .errors import FeatureStoreError
 
-FORMAT_VERSION = 1
+# How a set lays out and keeps its vectors. A model reads them whatever these are.
+_STORAGE_FIELDS = ("dtype", "base_magnification", "views", "view_rule")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Everything that decides a set's features. None means unknown, as for imported features."""
+    """How a set's vectors are computed and kept. None means unknown, as for imported features.
+
+    Which patches exist is no part of it: each slide's record names its own tissue rule.
+    """
 
     width: int
     dtype: Literal["float16", "float32"] = "float16"
@@ -28,8 +32,9 @@ class Recipe:
     patch_size_px: int | None = None
     base_magnification: float | None = None
     scale_tolerance: float | None = None
-    tissue_rule: str | None = None
-    min_tissue: float | None = None
+    # Only format 1 has these two. They stand for the records that name no rule.
+    tissue_rule: str | None = field(default=None, compare=False)
+    min_tissue: float | None = field(default=None, compare=False)
     icc: bool = False
     views: int = 0
     view_rule: str | None = None
@@ -50,15 +55,28 @@ class Recipe:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        tupled: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
-        return cls(**tupled)
+        stated: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in values.items()
+            if value is not None
+        }
+        if unknown := sorted(stated.keys() - {each.name for each in fields(cls)}):
+            raise FeatureStoreError(
+                f"These features' recipe has the field {unknown[0]!r}, which this release does not know. "
+                "Upgrade wsi-featurestore."
+            )
+        return cls(**stated)
+
+    def require_comparable(self, other: "Recipe", owner: str, advice: str) -> None:
+        """Refuse `other` unless its vectors mean what these do, which belong to `owner`."""
+        self.require_same(replace(other, **{n: getattr(self, n) for n in _STORAGE_FIELDS}), owner, advice)
 
     def require_same(self, other: "Recipe", owner: str, advice: str) -> None:
-        """Refuse `other` unless it equals this recipe, which belongs to `owner`."""
+        """Refuse `other` unless its vectors can also lie in one set with these."""
         differences = [
-            f"{field.name} is {_shown(ours)} there and {_shown(theirs)} here"
-            for field in fields(self)
-            if (ours := getattr(self, field.name)) != (theirs := getattr(other, field.name))
+            f"{each.name} is {_shown(ours)} there and {_shown(theirs)} here"
+            for each in fields(self)
+            if each.compare and (ours := getattr(self, each.name)) != (theirs := getattr(other, each.name))
         ]
         if differences:
             raise FeatureStoreError(f"{owner} has another recipe: {'; '.join(differences)}. {advice}")

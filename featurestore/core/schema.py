@@ -1,6 +1,7 @@
 """The columns of a feature set and of the `slides` table."""
 
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,10 +11,17 @@ from numpy.typing import NDArray
 
 from .checksums import record_checksum
 from .grid import Keys
-from .recipe import FORMAT_VERSION, Recipe
+from .recipe import Recipe
 
+FORMAT_VERSION = 2
 FORMAT_KEY = b"featurestore.format"
+FORMAT_METADATA = {FORMAT_KEY: str(FORMAT_VERSION)}
 RECIPE_KEY = b"featurestore.recipe"
+# The folder and weights file of an encoder that was not downloaded.
+ENCODER_SOURCE_KEY = b"featurestore.encoder_source"
+# Present while an export is still filling the set.
+UNFINISHED_KEY = b"featurestore.unfinished"
+LOST_RECORD = "Its record is lost, so only its rows are known."
 IMAGE_COLUMNS = ("thumbnail", "mask")
 MEASURE_COLUMNS = ("tissue", "ink", "sharpness")
 MASK_GLASS, MASK_INK, MASK_TISSUE = 0, 128, 255
@@ -43,7 +51,7 @@ def patch_schema(recipe: Recipe) -> pa.Schema:
 
 def set_schema(recipe: Recipe) -> pa.Schema:
     columns = [("slide", pa.string()), *patch_schema(recipe), ("revision", pa.string())]
-    return pa.schema(columns, metadata={FORMAT_KEY: str(FORMAT_VERSION), RECIPE_KEY: recipe.to_json()})
+    return pa.schema(columns, metadata=FORMAT_METADATA | {RECIPE_KEY: recipe.to_json()})
 
 
 def patch_batch(
@@ -116,6 +124,29 @@ class SlideRecord:
     bounds_px: list[int] = field(default_factory=list)
     user_masks: str | None = None
     lost_patches: list[list[float]] = field(default_factory=list)
+    tissue_rule: str | None = None
+    min_tissue: float | None = None
+    first_checksum: str | None = None
+    patch_filter: str | None = None
+
+    @property
+    def content(self) -> str:
+        """Names the features by their values. It outlasts moves, copies and added levels."""
+        return self.first_checksum or self.checksum or self.revision
+
+    @property
+    def is_lost(self) -> bool:
+        return self.reason == LOST_RECORD
+
+    @property
+    def slide_path(self) -> str | None:
+        """Where the scan lies. For imported features `path` is a file of features instead."""
+        return self.path if self.fingerprint or self.reader is None else None
+
+    @property
+    def mask_hashes(self) -> dict[str, str]:
+        """Of the user's `mask` and `region`, where the slide was stored under one."""
+        return dict(part.split(":") for part in (self.user_masks or "").split())
 
     @property
     def aspect(self) -> float:
@@ -126,19 +157,11 @@ class SlideRecord:
     def patches_by_level(self) -> dict[float, int]:
         return dict(zip(self.magnifications, self.patches, strict=True))
 
-    def is_of_same_file(self, other: "SlideRecord") -> bool:
-        return all(
-            getattr(self, name) == getattr(other, name) for name in ("path", "size_bytes", "modified_ns")
-        )
-
     def covers(self, other: "SlideRecord") -> bool:
         """Whether storing `other` instead would add nothing."""
+        compared = ("path", "size_bytes", "modified_ns", "mpp", "user_masks")
         has_levels = set(other.magnifications) <= set(self.magnifications)
-        return (
-            has_levels
-            and self.is_of_same_file(other)
-            and (self.mpp, self.user_masks) == (other.mpp, other.user_masks)
-        )
+        return has_levels and all(getattr(self, name) == getattr(other, name) for name in compared)
 
 
 SLIDES_SCHEMA = pa.schema(
@@ -176,11 +199,17 @@ SLIDES_SCHEMA = pa.schema(
         ("bounds_px", pa.list_(pa.int64())),
         ("user_masks", pa.string()),
         ("lost_patches", pa.list_(pa.list_(pa.float64()))),
+        ("tissue_rule", pa.string()),
+        ("min_tissue", pa.float64()),
+        ("first_checksum", pa.string()),
+        ("patch_filter", pa.string()),
     ],
-    metadata={FORMAT_KEY: str(FORMAT_VERSION)},
+    metadata=FORMAT_METADATA,
 )
 
 
-def records_table(records: list[SlideRecord]) -> pa.Table:
-    rows = [vars(record) | {"record_checksum": record_checksum(vars(record))} for record in records]
-    return pa.Table.from_pylist(rows, SLIDES_SCHEMA)
+def checksummed_table(rows: Iterable[Any], schema: pa.Schema) -> pa.Table:
+    """Records or statements, each with a checksum of its own."""
+    return pa.Table.from_pylist(
+        [vars(r) | {"record_checksum": record_checksum(vars(r))} for r in rows], schema
+    )

@@ -21,8 +21,6 @@ from ..slides.pixels import Image, sharpness
 from ..slides.scale import ScaleOption
 from ..system.threads import Threads, batched
 from ..tissue.mapping import MappedSlide, map_slide
-from ..tissue.masks import MIN_TISSUE
-from ..tissue.rule import TISSUE_RULE
 from .views import MAX_VIEWS, VIEW_RULE, augmented
 
 PATCH_SIZES_PX = range(32, 2049, 16)
@@ -60,8 +58,6 @@ def make_recipe(
         patch_size_px=patch_size_px,
         base_magnification=base_magnification(magnifications),
         scale_tolerance=SCALE_TOLERANCE,
-        tissue_rule=TISSUE_RULE,
-        min_tissue=MIN_TISSUE,
         icc=icc,
         views=views,
         view_rule=VIEW_RULE if views else None,

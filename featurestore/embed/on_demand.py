@@ -1,6 +1,5 @@
 """Slide files that answer look-ups as a store would, embedding only the patches asked for."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import compress
@@ -19,8 +18,10 @@ from ..core.schema import MEASURE_COLUMNS, feature_matrix
 from ..encoders.devices import choose_device
 from ..encoders.engines import plan_engine
 from ..encoders.resolve import is_import_path, resolve_encoder
-from ..slides.discover import discover
+from ..slides.discover import SlideFile, discover
+from ..slides.fingerprints import fingerprint
 from ..slides.scale import ScaleOption
+from ..system.files import scratch_folder
 from ..tissue.mapping import MappedSlide, map_slide
 from .embedder import Embedder, Encoding, make_recipe
 
@@ -35,19 +36,22 @@ class SlideFiles:
 
     def __init__(
         self,
-        paths: dict[str, Path],
+        files: dict[str, SlideFile],
         embedder: Embedder,
         levels: Sequence[float],
         scale: ScaleOption,
         patch_filter: PatchFilter,
     ) -> None:
-        self.paths = paths
+        self.files = files
         self.recipe = embedder.recipe
         self.embedded_patches = 0
         self._embedder, self._levels, self._scale, self._filter = embedder, levels, scale, patch_filter
         self._open: dict[
             str, tuple[ExitStack, MappedSlide, dict[tuple[float, int, int], _Embedded | None]]
         ] = {}
+
+    def fingerprint(self, slide: str) -> str:
+        return fingerprint(self.files[slide].parts)
 
     def magnifications(self, slide: str) -> list[float]:
         return list(filter(self._mapped(slide).grid.has_level, self._levels))
@@ -110,7 +114,7 @@ class SlideFiles:
                 self._open.pop(next(iter(self._open)))[0].close()
             with ExitStack() as resources:
                 mapped = resources.enter_context(
-                    map_slide(self.paths[slide], self.recipe, self._scale, self._embedder.readers)
+                    map_slide(self.files[slide].path, self.recipe, self._scale, self._embedder.readers)
                 )
                 if not mapped.has_tissue:
                     raise SlideError(f"No tissue was found on {slide}.")
@@ -135,7 +139,7 @@ def open_slide_files(
 ) -> Iterator[SlideFiles]:
     """Slides under `recipe`. `encoder` and `weights` say where to find its encoder, if not on the hub."""
     scale = ScaleOption(mpp, force_mpp)
-    files = {file.slide: file.path for file in discover(paths, has_scale=mpp is not None).files}
+    files = {file.slide: file for file in discover(paths, has_scale=mpp is not None).files}
     embedder = embedder_for(recipe, encoder, weights, device, "The run")
     with closing(SlideFiles(files, embedder, magnifications, scale, patch_filter or PatchFilter())) as source:
         yield source
@@ -157,7 +161,7 @@ def embedder_for(recipe: Recipe, encoder: Any, weights: Path | None, device: str
     except NotFoundError as error:
         raise NotFoundError(f"{error} For a local model: {advice}") from error
     found = make_recipe(resolved, [recipe.base_magnification], recipe.patch_size_px, recipe.dtype, recipe.icc)
-    recipe.plain.require_same(found, owner, advice)
-    with tempfile.TemporaryDirectory(prefix="fs-encoder-") as scratch:
-        plan = plan_engine(resolved, recipe.patch_size_px, choose_device(device), Path(scratch))
+    recipe.require_comparable(found, owner, advice)
+    with scratch_folder() as scratch:
+        plan = plan_engine(resolved, recipe.patch_size_px, choose_device(device), scratch)
         return Embedder({resolved.name: Encoding(plan.start(cpu_count()), found)}, cpu_count())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
-from ..system.files import sync
+from ..system.files import sync, writing_at
 
 _KEPT_PER_KIND = 6
 _MAY_BE_IN_USE_S = 24 * 3600
@@ -43,5 +43,6 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], object], scratch: 
             Path(partial).rename(entry)
     if entry.is_dir():
         return entry
-    fill(own := Path(tempfile.mkdtemp(dir=scratch)))
+    with writing_at(scratch):
+        fill(own := Path(tempfile.mkdtemp(dir=scratch)))
     return own

@@ -1,7 +1,6 @@
 """A user's own torch module as an encoder."""
 
 import hashlib
-import pkgutil
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import cloudpickle
 
 from ..core.errors import FeatureStoreError, UsageError
+from ..system.user_code import import_from, load_named
 from .presets import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 
 
@@ -31,29 +31,31 @@ class PackedModule:
 
     pickled: bytes
     search_path: tuple[str, ...]
+    code_folder: Path | None = None
 
     def unpack(self) -> Any:
         sys.path.extend(folder for folder in self.search_path if folder not in sys.path)
+        if self.code_folder:
+            import_from(self.code_folder)
         return cloudpickle.loads(self.pickled)
 
 
-def import_encoder(import_path: str) -> CustomEncoder:
+def import_encoder(import_path: str) -> tuple[CustomEncoder, Path]:
     """`package.module:name` or `file.py:name`: a module or CustomEncoder, or a function that makes one."""
     import torch
 
-    where, _, name = import_path.rpartition(":")
-    folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
-    sys.path.insert(0, str(folder.resolve()))
     try:
-        found = pkgutil.resolve_name(f"{module}:{name}")
+        found, folder = load_named(import_path)
         made = found if isinstance(found, torch.nn.Module | CustomEncoder) else found()
     except Exception as error:  # The user's code can raise anything.
         raise FeatureStoreError(f"Cannot make an encoder from {import_path}: {error!r}") from error
     encoder = made if isinstance(made, CustomEncoder) else CustomEncoder(made)
-    return replace(encoder, name=encoder.name or name)
+    return replace(encoder, name=encoder.name or import_path.rpartition(":")[2]), folder
 
 
-def describe_custom(encoder: CustomEncoder) -> tuple[str, EncoderSpec, str, PackedModule]:
+def describe_custom(
+    encoder: CustomEncoder, code_folder: Path | None = None
+) -> tuple[str, EncoderSpec, str, PackedModule]:
     """Its name, what it takes and gives, a hash of its layers and weights, and itself."""
     import torch
 
@@ -61,7 +63,7 @@ def describe_custom(encoder: CustomEncoder) -> tuple[str, EncoderSpec, str, Pack
         raise UsageError(f"An encoder is a name or a torch module, not {type(encoder.module).__name__}.")
     name = encoder.name or type(encoder.module).__name__.lower()
     packed = PackedModule(
-        cloudpickle.dumps(encoder.module), tuple(str(Path(each).resolve()) for each in sys.path)
+        cloudpickle.dumps(encoder.module), tuple(str(Path(each).resolve()) for each in sys.path), code_folder
     )
     module = packed.unpack().cpu().eval()
     try:

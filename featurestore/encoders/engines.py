@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..slides.pixels import Image
+from ..system.environment import environment
+from ..system.files import scratch_folder, writing_at
 from .caching import cached_folder
 from .resolve import ResolvedEncoder
 
@@ -47,12 +49,14 @@ class OnnxEngine:
     precision = "float32"
 
     def __init__(self, path: Path, cores: int) -> None:
-        import onnxruntime
+        # ONNX Runtime reports usage unless this is set as it starts.
+        with environment(ORT_DISABLE_TELEMETRY="1"):
+            import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 4
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = 1
+            options.log_severity_level = 4
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self.lanes = cores
 
     def __call__(self, patches: Sequence[Image]) -> Features:
@@ -128,8 +132,8 @@ class EnginePlan:
 
     def start(self, cores: int) -> Engine:
         if self.exports_itself and self.device == "cpu":
-            with tempfile.TemporaryDirectory(prefix="fs-encoder-") as scratch:
-                return plan_engine(self.encoder, self.patch_size_px, "cpu", Path(scratch)).start(cores)
+            with scratch_folder() as scratch:
+                return plan_engine(self.encoder, self.patch_size_px, "cpu", scratch).start(cores)
         if self.onnx_path is not None:
             return OnnxEngine(self.onnx_path, cores)
         return torch_engine(self.load(), self.device, cores)
@@ -152,7 +156,8 @@ def plan_engine(encoder: ResolvedEncoder, patch_size_px: int, device: str, scrat
         return in_torch
     export = partial(_export, in_torch)
     if encoder.module:  # Its code can change while its weights stay.
-        export(folder := Path(tempfile.mkdtemp(dir=scratch)))
+        with writing_at(scratch):
+            export(folder := Path(tempfile.mkdtemp(dir=scratch)))
     else:
         key = repr((encoder.spec, encoder.weights_sha256, patch_size_px))
         folder = cached_folder("onnx", key, export, scratch)

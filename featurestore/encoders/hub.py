@@ -1,8 +1,11 @@
 """Files from the Hugging Face hub, which is contacted only for what is not cached."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..core.errors import FeatureStoreError, NotFoundError
+from ..system.environment import environment
 
 
 def download(hub_id: str, file_names: tuple[str, ...], gated: bool = False) -> Path:
@@ -17,7 +20,8 @@ def download(hub_id: str, file_names: tuple[str, ...], gated: bool = False) -> P
                 return Path(cached)
         for file_name in file_names:
             try:
-                return Path(hf_hub_download(repository, file_name, revision=revision))
+                with _without_telemetry():
+                    return Path(hf_hub_download(repository, file_name, revision=revision))
             except errors.RemoteEntryNotFoundError:
                 continue
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
@@ -34,3 +38,16 @@ def download(hub_id: str, file_names: tuple[str, ...], gated: bool = False) -> P
             f"Without a network, download {file_names[0]} elsewhere and give it with --weights."
         ) from error
     raise NotFoundError(f"{repository} has no {' or '.join(file_names)}.")
+
+
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """The hub's client reads its setting as it is imported, which may have been long ago."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+    try:
+        with environment(HF_HUB_DISABLE_TELEMETRY="1"):
+            yield
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = before

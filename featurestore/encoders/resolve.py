@@ -3,12 +3,12 @@
 import hashlib
 import json
 import re
-import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import FeatureStoreError, NotFoundError, UsageError, nearest_names
+from ..system.files import scratch_folder
 from .caching import cached_folder
 from .custom import CustomEncoder, PackedModule, describe_custom, import_encoder
 from .hub import download
@@ -41,9 +41,9 @@ def resolve_encoder(encoder: Any, weights: Path | None = None) -> ResolvedEncode
     if not isinstance(encoder, str) or is_import_path(encoder):
         if weights is not None:
             raise UsageError("A module of your own loads its own weights, so it does not go with --weights.")
-        own = import_encoder(encoder) if isinstance(encoder, str) else encoder
+        own, code_folder = import_encoder(encoder) if isinstance(encoder, str) else (encoder, None)
         name, spec, sha256, module = describe_custom(
-            own if isinstance(own, CustomEncoder) else CustomEncoder(own)
+            own if isinstance(own, CustomEncoder) else CustomEncoder(own), code_folder
         )
         return ResolvedEncoder(name, spec, None, sha256, module)
     name, spec, folder = _look_up(encoder)
@@ -132,8 +132,8 @@ def _describe_timm(architecture: str, config: str) -> EncoderSpec:
     def describe(folder: Path) -> None:
         (folder / "spec.json").write_text(json.dumps(asdict(_ask_timm(architecture))))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = cached_folder("specs", architecture + config, describe, Path(scratch))
+    with scratch_folder() as scratch:
+        folder = cached_folder("specs", architecture + config, describe, scratch)
         values = _read_config(folder / "spec.json")
     values.update({name: tuple(values[name]) for name in ("hub_files", "mean", "std")})
     return EncoderSpec(**values)

@@ -1,12 +1,5 @@
-from ..embed.images import embed_image as embed_image
-from ..embed.images import patch_images as patch_images
-from ..embed.on_demand import open_slide_files as open_slide_files
-from ..encoders.custom import CustomEncoder as CustomEncoder
-from ..encoders.presets import PRESETS as PRESETS
-from ..slides.scale import ScaleOption as ScaleOption
-from ..slides.synthetic import draw_tissue as draw_tissue
-from ..slides.synthetic import write_slide as write_slide
 from .estimating import Estimate as Estimate
 from .estimating import estimate as estimate
+from .planning import CustomEncoder as CustomEncoder
 from .planning import plan_ingest as plan_ingest
 from .run import ingest as ingest

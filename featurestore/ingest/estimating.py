@@ -1,18 +1,22 @@
 """`--dry-run`: how many patches an ingest would make, from the tissue of a sample of its slides."""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from joblib import cpu_count
 
 from ..core.errors import SlideError
-from ..core.schema import SlideRecord
+from ..core.freshness import Action, clash_with, levels_lacking
+from ..core.recipe import Recipe
+from ..store.locations import Root
 from ..system.progress import progress_bar
 from ..system.threads import Threads
-from ..tissue.mapping import map_slide
+from ..tissue.mapping import MappedSlide, map_slide
+from .job_masks import masks_of
 from .jobs import Job
 from .planning import IngestPlan
 
@@ -42,10 +46,10 @@ def estimate(plan: IngestPlan) -> Estimate:
     patches = row_bytes = picture_bytes = 0
     for job in progress_bar("Sampling", count, plan.verbose and count > 0, iterable=sample):
         try:
-            with map_slide(job.file.path, any_recipe, job.scale, threads, job.masks) as mapped:
-                for name, stored in job.stored.items():
+            with _mapped(job, root, any_recipe, threads) as mapped:
+                for name in job.stored:
                     recipe = plan.sets[name].recipe
-                    levels = filter(mapped.grid.has_level, _levels_to_embed(job, stored))
+                    levels = filter(mapped.grid.has_level, _levels_to_embed(job, name))
                     patches += (own := sum(len(mapped.mask.keys(level)) for level in levels))
                     vector_bytes = (1 + recipe.views) * recipe.width * np.dtype(recipe.dtype).itemsize
                     row_bytes += own * (vector_bytes + _KEY_BYTES_PER_PATCH)
@@ -60,12 +64,23 @@ def estimate(plan: IngestPlan) -> Estimate:
     return Estimate(len(jobs), count, round(patches * factor), size_bytes, free_bytes, failed)
 
 
-def _levels_to_embed(job: Job, stored: SlideRecord | None) -> Sequence[float]:
-    if (
-        stored
-        and stored.status == "done"
-        and stored.size_bytes == job.file.size_bytes
-        and not job.changes_grid(stored)
-    ):
-        return job.levels_lacking(stored)
-    return job.magnifications
+@contextmanager
+def _mapped(job: Job, root: Root, recipe: Recipe, threads: Threads) -> Iterator[MappedSlide]:
+    with ExitStack() as held:
+        masks = job.given_masks
+        with suppress(SlideError):  # A store of format 1 gets its copies only once it is written to.
+            masks = held.enter_context(masks_of(job, root))
+        yield held.enter_context(map_slide(job.file.path, recipe, job.scale, threads, masks))
+
+
+def _levels_to_embed(job: Job, feature_set: str) -> Sequence[float]:
+    stored = job.stored[feature_set]
+    if stored and job.action(feature_set) is Action.CHECK and stored.size_bytes == job.file.size_bytes:
+        # An estimate does not read whole files, and takes one of the same size to be the same.
+        job = replace(job, fingerprint=stored.fingerprint)
+    action = job.action(feature_set)
+    if action is Action.REFUSE:
+        raise SlideError(clash_with(stored))
+    if stored is None or action in (Action.MAKE, Action.CHECK):
+        return job.magnifications
+    return levels_lacking(stored, job.magnifications)

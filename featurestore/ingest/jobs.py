@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from ..core.errors import UsageError
+from ..core.facts import MASK_KINDS, Kind, Statement, in_force, mask_hash, values_of
+from ..core.freshness import Action, Offer, next_action
 from ..core.identity import slide_id
 from ..core.schema import SlideRecord
 from ..slides.discover import SlideFile
@@ -18,21 +21,88 @@ from ..tissue.user_masks import UserMasks
 
 @dataclass(frozen=True)
 class Job:
-    """`stored` is the slide's record in each set as the run began, and `expected` its manifest line."""
+    """`stored` is the slide's record in each set as the run began, and `expected` its manifest line.
+
+    `said` is what the store was told of this id before, and `given` what this command says of the file.
+    `fingerprint` is known before the file is read if some set has seen it unchanged.
+    """
 
     file: SlideFile
     magnifications: tuple[float, ...]
     stored: Mapping[str, SlideRecord | None]
-    scale: ScaleOption = field(default_factory=ScaleOption)
-    masks: UserMasks = field(default_factory=UserMasks)
-    masks_fingerprint: str | None = None
+    said: tuple[Statement, ...] = ()
+    given: Mapping[Kind, str | None] = field(default_factory=dict)
+    given_masks: UserMasks = field(default_factory=UserMasks)
+    fallback_mpp: float | None = None
+    sequence: int = 0
+    fingerprint: str | None = None
     expected: Expected | None = None
+
+    @cached_property
+    def facts(self) -> dict[Kind, str]:
+        return values_of(self._statements)
+
+    @property
+    def scale(self) -> ScaleOption:
+        if "mpp" in self.facts:
+            return ScaleOption(float(self.facts["mpp"]), force=True)
+        return ScaleOption(self.fallback_mpp or float(self.facts.get("fallback_mpp", 0)) or None)
+
+    @property
+    def masks_fingerprint(self) -> str | None:
+        return " ".join(f"{k}:{mask_hash(self.facts[k])}" for k in MASK_KINDS if k in self.facts) or None
+
+    def action(self, feature_set: str) -> Action:
+        stored, scale = self.stored[feature_set], self.scale
+        is_same = stored.fingerprint == self.fingerprint if stored and self.fingerprint else None
+        offer = Offer(
+            path=str(self.file.path),
+            size_bytes=self.file.size_bytes,
+            modified_ns=self.file.modified_ns,
+            is_same_content=is_same,
+            magnifications=self.magnifications,
+            mpp=scale.mpp if scale.force else None,
+            fallback_mpp=scale.mpp,
+            masks={k: name and mask_hash(name) for k, name in self.given.items() if k in MASK_KINDS},
+            patient=self.given.get("patient"),
+        )
+        return next_action(stored, offer)
 
     def narrowed(self) -> Self:
         """For only those sets that need something of this slide."""
-        return replace(
-            self, stored={name: record for name, record in self.stored.items() if self._lacks(record)}
-        )
+        doubts_manifest = self.expected is not None and self.expected.fingerprint != self.fingerprint
+        needy = [name for name in self.stored if doubts_manifest or self.action(name) is not Action.KEEP]
+        return replace(self, stored={name: self.stored[name] for name in needy})
+
+    @property
+    def needs_only_amending(self) -> bool:
+        return self.expected is None and all(self.action(name) is Action.AMEND for name in self.stored)
+
+    def unrecorded(self) -> list[Statement]:
+        """What must be added to the store for this file's facts to be found by its path and its content."""
+        path = str(self.file.path)
+        recorded = in_force(self.said, self.fingerprint, path)
+        unrecorded = []
+        for kind, statement in self._statements.items():
+            old = recorded.get(kind)
+            if old is None or old.value != statement.value:
+                unrecorded.append(statement)
+            elif (
+                self.fingerprint
+                and old.names_a_file
+                and (old.fingerprint, old.path) != (self.fingerprint, path)
+            ):
+                unrecorded.append(self._statement(kind, old.value, old.sequence))
+        return unrecorded
+
+    @cached_property
+    def _statements(self) -> dict[Kind, Statement]:
+        given = {kind: self._statement(kind, value, self.sequence) for kind, value in self.given.items()}
+        return in_force(self.said, self.fingerprint, str(self.file.path)) | given
+
+    def _statement(self, kind: Kind, value: str | None, sequence: int) -> Statement:
+        file = self.file
+        return Statement(file.slide, kind, value, self.fingerprint, str(file.path), file.size_bytes, sequence)
 
     @property
     def download_problem(self) -> str | None:
@@ -43,49 +113,28 @@ class Job:
         sizes = f"{self.file.size_bytes:,} of the manifest's {self.expected.size_bytes:,} bytes"
         return f"It has {sizes}. Download it again."
 
-    def changes_grid(self, stored: SlideRecord) -> bool:
-        """Whether the user now gives another scale or other masks. Giving none keeps the earlier ones."""
-        is_rescaled = self.scale.mpp not in (None, stored.mpp) and (
-            self.scale.force or stored.mpp_source == "user"
-        )
-        return is_rescaled or self.masks_fingerprint not in (None, stored.user_masks)
-
-    def levels_lacking(self, record: SlideRecord) -> list[float]:
-        settled = {
-            *record.magnifications,
-            *record.absent_magnifications,
-            *(key[0] for key in record.lost_patches),
-        }
-        return [] if record.status == "empty" else [m for m in self.magnifications if m not in settled]
-
     def new_record(self, feature_set: str) -> SlideRecord:
-        stored = self.stored.get(feature_set)
-        return SlideRecord(
-            slide=self.file.slide,
-            feature_set=feature_set,
-            status="done",
+        return self.described(SlideRecord(slide=self.file.slide, feature_set=feature_set, status="done"))
+
+    def described(self, record: SlideRecord) -> SlideRecord:
+        """With this file and its patient."""
+        return replace(
+            record,
             path=str(self.file.path),
             size_bytes=self.file.size_bytes,
             modified_ns=self.file.modified_ns,
-            patient=self.file.row.patient or (stored.patient if stored else None),
+            fingerprint=self.fingerprint,
+            patient=self.facts.get("patient"),
         )
+
+    def amended(self, record: SlideRecord) -> SlideUpdate:
+        return SlideUpdate(self.described(record), replaces=record.revision if record.patches else None)
 
     def failed_in(self, feature_set: str, reason: str) -> tuple[SlideUpdate, int]:
         return SlideUpdate(replace(self.new_record(feature_set), status="failed", reason=reason)), 0
 
     def failure(self, reason: str) -> "Outcome":
         return Outcome(self, [self.failed_in(name, reason) for name in self.stored])
-
-    def _lacks(self, stored: SlideRecord | None) -> bool:
-        return (
-            stored is None
-            or stored.status == "failed"
-            or not stored.is_of_same_file(self.new_record(stored.feature_set))
-            or self.changes_grid(stored)
-            or self.file.row.patient not in (None, stored.patient)
-            or bool(self.levels_lacking(stored))
-            or (self.expected is not None and self.expected.fingerprint != stored.fingerprint)
-        )
 
 
 @dataclass(frozen=True)
@@ -94,6 +143,14 @@ class Outcome:
 
     job: Job
     updates: list[tuple[SlideUpdate, int]]
+
+    def unrecorded(self) -> list[Statement]:
+        """A plain --mpp says something only of the slides that turned out to need it."""
+        job = self.job
+        needed_it = any(update.record.mpp_source == "user" for update, _ in self.updates)
+        if needed_it and job.fallback_mpp and not job.scale.force:
+            job = replace(job, given={**job.given, "fallback_mpp": repr(job.fallback_mpp)})
+        return job.unrecorded()
 
 
 def missing_files(
@@ -106,7 +163,10 @@ def missing_files(
         for slide, expected in manifest.items()
         if slide not in on_disk
         and not all(
-            slide in records and records[slide].fingerprint == expected.fingerprint for records in sets
+            slide in records
+            and records[slide].status != "failed"
+            and records[slide].fingerprint == expected.fingerprint
+            for records in sets
         )
     ]
 

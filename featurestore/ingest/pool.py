@@ -1,9 +1,9 @@
 """Ray itself: starting or joining it, its nodes and its actors. The only file that imports Ray."""
 
 import logging
-import os
 import secrets
 import signal
+import site
 import socket
 import sys
 import tempfile
@@ -18,8 +18,8 @@ from warnings import catch_warnings, filterwarnings
 
 from joblib import cpu_count
 
-from ..core.errors import FeatureStoreError
-from ..store.locations import brief
+from ..core.errors import FeatureStoreError, brief
+from ..system.environment import environment
 
 # Only job descriptions and thumbnails pass through it.
 _OBJECT_STORE_BYTES = 100 << 20
@@ -104,10 +104,16 @@ class Pool:
 @contextmanager
 def open_pool(address: str | None, gpus: int) -> Iterator[Pool]:
     """Join the cluster at `address`, or start a Ray of our own. One already started is used as it is."""
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
     if address is None and "ray" not in sys.modules:
         # Read as Ray is imported. Without it, even a local Ray listens on the LAN.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with environment(**settings), _connected(address, gpus) as pool:
+        yield pool
+
+
+@contextmanager
+def _connected(address: str | None, gpus: int) -> Iterator[Pool]:
     import ray
 
     if ray.is_initialized():
@@ -140,9 +146,10 @@ def _start(home: str, gpus: int) -> None:
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     # Had the caller imported Ray first, it would have read its default.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    with _environment(
+    with environment(
         RAY_worker_niceness="0",  # By default workers starve beside any busy process.
         HOME=home,
+        PYTHONUSERBASE=site.getuserbase(),  # Where `pip install --user` put us, under the real HOME.
         RAY_AUTH_TOKEN=_TOKEN,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         OPENBLAS_NUM_THREADS="1",
@@ -173,17 +180,3 @@ def _join(address: str) -> None:
             f"Cannot join Ray at {address} ({brief(error)}). Give the head's HOST:PORT or auto, and run "
             "this on one of the cluster's nodes, with its token."
         ) from error
-
-
-@contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -1,19 +1,24 @@
 """Running an ingest, and committing slides as they finish."""
 
 import pickle
-import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
+from ..core.schema import ENCODER_SOURCE_KEY
 from ..encoders.devices import choose_device, count_gpus
 from ..encoders.engines import EnginePlan, plan_engine
-from ..store.locations import Location
+from ..maintenance.recovery import recover_emptied_manifests
+from ..store.durable import writing_to
+from ..store.locations import Location, store_root
 from ..store.publishing import IngestResult, Publisher
+from ..store.snapshot import Snapshot
+from ..store.stating import append_statements
 from ..store.writing import create_set
+from ..system.files import scratch_folder
 from ..system.progress import progress_bar
 from .jobs import Job, Outcome
 from .planning import IngestPlan, plan_ingest
@@ -37,15 +42,15 @@ def ingest(
     """Embed whatever the sets lack. `options` are those of `plan_ingest`; a list of encoders gives a list."""
     if (workers is not None and workers < 1) or not timeout_s > 0:
         raise UsageError("--workers and --timeout must be above 0.")
+    recover_emptied_manifests(store_root(store))
     plan = plan_ingest(paths, store, **options)
-    results = {
-        name: IngestResult(str(plan.root), name, unchanged=each.unchanged) for name, each in plan.sets.items()
-    }
-    if plan.jobs:
+    results = {name: IngestResult(str(plan.root), name, unchanged=plan.unchanged[name]) for name in plan.sets}
+    if plan.jobs or plan.statements:
         _run(plan, results, device, workers, address, timeout_s)
     for result in results.values():
         result.seconds = time.monotonic() - plan.began
-    return list(results.values()) if isinstance(options.get("encoder"), list | tuple) else result
+    is_several = isinstance(options.get("encoder"), list | tuple) or len(results) > 1
+    return list(results.values()) if is_several else result
 
 
 def _run(
@@ -56,25 +61,30 @@ def _run(
     address: str | None,
     timeout_s: float,
 ) -> None:
-    sets = {name: each for name, each in plan.sets.items() if any(name in job.stored for job in plan.jobs)}
+    jobs = [job for job in plan.jobs if not job.download_problem and not job.needs_only_amending]
+    sets = {name: each for name, each in plan.sets.items() if any(name in job.stored for job in jobs)}
     # On a cluster the GPUs are the nodes', and this one need have none.
     gpus = 0 if (address and device in ("auto", "cuda")) or choose_device(device) == "cpu" else count_gpus()
     with ExitStack() as held:
-        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="fs-encoder-")))
+        scratch = held.enter_context(scratch_folder())
         engines = {
             name: plan_engine(
                 each.encoder, each.recipe.patch_size_px or 0, "cuda" if gpus or address else "cpu", scratch
             )
             for name, each in sets.items()
         }
-        stores = {name: create_set(plan.root, name, each.recipe) for name, each in sets.items()}
+        stores = {
+            name: create_set(plan.root, name, each.recipe, {ENCODER_SOURCE_KEY: each.source})
+            for name, each in plan.sets.items()
+        }
         publishers = {
             name: held.enter_context(Publisher(store, results[name])) for name, store in stores.items()
         }
-        for job in plan.jobs:
-            if problem := job.download_problem:
-                _publish(job.failure(problem), publishers)
-        if not (jobs := [job for job in plan.jobs if not job.download_problem]):
+        # Before any work, so that a command that resumes this one need not say it all again.
+        with writing_to(plan.root):
+            append_statements(plan.root, plan.statements, plan.mask_files)
+        _settle_without_reading(plan.jobs, stores, publishers)
+        if not jobs:
             return
         pool = held.enter_context(open_pool(address, gpus))
         if address:
@@ -86,7 +96,13 @@ def _run(
                 for name, each in engines.items()
             }
         lease_path, paths = next(iter(publishers.values())).lease_path, [str(job.file.path) for job in jobs]
-        setup = Setup(engines, pickle.dumps(stores), lease_path, paths, is_remote=bool(address))
+        setup = Setup(
+            engines,
+            pickle.dumps({name: stores[name] for name in sets}),
+            lease_path,
+            paths,
+            is_remote=bool(address),
+        )
         with closing(Scheduler(pool, jobs, setup, workers, timeout_s, plan.say)) as scheduler:
             plan.say(f"Workers  {scheduler.roll_call()}")
             began = time.monotonic()
@@ -96,9 +112,25 @@ def _run(
             results[name].embedding_seconds, results[name].stage_seconds = seconds, dict(scheduler.effort)
 
 
+def _settle_without_reading(
+    jobs: Iterable[Job], stores: Mapping[str, Snapshot], publishers: Mapping[str, Publisher]
+) -> None:
+    amending = {}
+    for job in jobs:
+        if problem := job.download_problem:
+            _publish(job.failure(problem), publishers)
+        elif job.needs_only_amending:
+            amending[job.file.slide] = job
+    for name, store in stores.items():
+        for record in store.pictured_records(slide for slide, job in amending.items() if name in job.stored):
+            publishers[name].add(amending[record.slide].amended(record), 0)
+            publishers[name].commit_if_due()
+
+
 def _publish(outcome: Outcome, publishers: Mapping[str, Publisher]) -> None:
+    statements = tuple(outcome.unrecorded())
     for update, patches in outcome.updates:
-        publishers[update.record.feature_set].add(update, patches)
+        publishers[update.record.feature_set].add(replace(update, statements=statements), patches)
 
 
 def _follow(

@@ -9,8 +9,8 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..store.durable import writing_to
 from ..store.locations import Root
-from ..store.writing import writing_to
 
 _MEMORY_BYTES_PER_LEVEL = 32 << 20
 

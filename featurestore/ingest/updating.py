@@ -6,16 +6,19 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+import pyarrow as pa
+
 from ..core.errors import SlideError
+from ..core.freshness import Action, clash_with, levels_lacking
 from ..core.grid import MPP_AT_1X, format_levels
 from ..core.schema import SlideRecord, new_revision, patch_schema
 from ..embed.embedder import Embedder
 from ..slides.patches import Patch
-from ..slides.scale import Scale
 from ..slides.slide import Slide
 from ..store.snapshot import Snapshot
 from ..store.writing import SlideUpdate, write_fragment
 from ..tissue.mapping import MappedSlide
+from .job_masks import masks_of
 from .jobs import Job, Outcome
 from .spool import Spool
 
@@ -39,22 +42,31 @@ class SlideUpdater:
         self._job, self._stores, self._embedder, self._report = job, stores, embedder, report
         self._resources = ExitStack()
 
-    def run(self, fingerprint: str) -> Outcome:
+    def run(self) -> Outcome:
         job, recipe, threads = self._job, self._embedder.recipe, self._embedder.readers
-        if job.expected and job.expected.fingerprint != fingerprint:
+        if job.expected and job.expected.fingerprint != job.fingerprint:
             raise SlideError("Its MD5 is not the manifest's. Download it again.")
-        find = cache(lambda scale: MappedSlide.find(self._slide, recipe, scale, job.masks, threads))
+
+        @cache
+        def find() -> MappedSlide:
+            with masks_of(job, next(iter(self._stores.values())).location) as masks:
+                return MappedSlide.find(
+                    self._slide, recipe, job.scale.choose(self._slide.scan), masks, threads
+                )
+
         updates: list[tuple[SlideUpdate, int]] = []
         passes: dict[object, list[_Task]] = defaultdict(list)
         with self._resources:
             for name in job.stored:
                 try:
-                    planned = self._plan(replace(job.new_record(name), fingerprint=fingerprint), find)
+                    planned = self._plan(name, find)
                 except SlideError as error:
                     updates.append(job.failed_in(name, str(error)))
                     continue
                 if isinstance(planned, _Task):
-                    passes[planned.mapped.grid, planned.mapped.mask.png].append(planned)
+                    passes[planned.mapped.grid, planned.mapped.mask.png, planned.record.min_tissue].append(
+                        planned
+                    )
                 else:
                     updates.append((planned, 0))
             for tasks in passes.values():
@@ -65,35 +77,24 @@ class SlideUpdater:
     def _slide(self) -> Slide:
         return self._resources.enter_context(Slide(self._job.file.path, self._embedder.recipe.icc))
 
-    def _plan(self, record: SlideRecord, find: Callable[[Scale], MappedSlide]) -> _Task | SlideUpdate:
-        job, stored = self._job, self._job.stored[record.feature_set]
+    def _plan(self, name: str, find: Callable[[], MappedSlide]) -> _Task | SlideUpdate:
+        job, stored, action = self._job, self._job.stored[name], self._job.action(name)
         replaces = stored.revision if stored and stored.status == "done" else None
-        is_same = stored is not None and stored.fingerprint == record.fingerprint
-        if stored and is_same and not job.changes_grid(stored):
-            kept = self._stores[record.feature_set].record(record.slide)
-            record = replace(kept, path=record.path, modified_ns=record.modified_ns, patient=record.patient)
-            if not (lacking := job.levels_lacking(record)):
-                return SlideUpdate(record, replaces=replaces)
-            return _task(
-                record, MappedSlide.restore(self._slide, self._embedder.recipe, record), lacking, replaces
-            )
-        if stored and replaces and stored.path != record.path and stored.fingerprint and not is_same:
+        if action is Action.REFUSE:
+            raise SlideError(clash_with(stored))
+        if stored and action is not Action.MAKE:
+            record = job.described(self._stores[name].record(stored.slide))
+            if action is not Action.EXTEND:
+                return job.amended(record)
+            mapped = MappedSlide.restore(self._slide, self._embedder.recipe, record)
+            return _task(record, mapped, levels_lacking(record, job.magnifications), replaces)
+        if stored and stored.mask_hashes.keys() - {each.kind for each in job.said}:
             raise SlideError(
-                f"The set already holds a different slide with this id, from {stored.path or 'an export'}. "
-                "Rename this file, or drop the stored slide with `fs remove`."
+                "It must be embedded afresh, and had a mask or region of which the store has no copy. Give "
+                "that again, or take it back with --masks none or --regions none."
             )
-        if stored and stored.user_masks and not job.masks_fingerprint:
-            raise SlideError(
-                "It must be embedded afresh, and had a mask or region of yours. Give that again, or drop the "
-                "stored slide with `fs remove`."
-            )
-        keeps_scale = stored and is_same and stored.mpp_source == "user" and job.scale.mpp is None
-        mapped = find(
-            Scale(stored.mpp, "user")
-            if keeps_scale and stored and stored.mpp
-            else job.scale.choose(self._slide.scan)
-        )
-        record = replace(mapped.described(record), user_masks=job.masks_fingerprint)
+        mapped = find()
+        record = replace(mapped.described(job.new_record(name)), user_masks=job.masks_fingerprint)
         if not mapped.has_tissue:
             return SlideUpdate(
                 replace(record, status="empty", reason="No tissue was found."), replaces=replaces
@@ -129,11 +130,12 @@ class SlideUpdater:
     def _write(self, task: _Task, spool: Spool, lost: list[Patch]) -> tuple[SlideUpdate, int]:
         record, store, embedded = task.record, self._stores[task.record.feature_set], spool.counts.total()
         if record.magnifications:
-            for batch in store.scan([record.slide], columns=patch_schema(store.recipe).names):
-                spool.add(batch)
+            for batch in store.scan([record.slide]):
+                spool.add(_with_every_column(batch, patch_schema(store.recipe)))
         record = replace(
             record,
             revision=new_revision(),
+            first_checksum=record.content if record.magnifications else None,
             magnifications=sorted(spool.counts),
             patches=[count for _, count in sorted(spool.counts.items())],
             lost_patches=sorted(
@@ -143,6 +145,13 @@ class SlideUpdater:
         )
         fragment = write_fragment(store, record.slide, record.revision, spool.coarsest_first())
         return SlideUpdate(record, fragment, task.replaces), embedded
+
+
+def _with_every_column(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """A column that the set lacks is unknown."""
+    names = batch.schema.names
+    columns = [batch[each.name] if each.name in names else pa.nulls(len(batch), each.type) for each in schema]
+    return pa.record_batch(columns, schema=schema)
 
 
 def _task(

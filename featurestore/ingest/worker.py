@@ -1,24 +1,20 @@
 """A Ray actor's side of an ingest: starting its encoders, and running one slide after another."""
 
-import hashlib
 import os
 import pickle
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
+import cv2
 
-from ..core.errors import FeatureStoreError, StoreWriteError
+from ..core.errors import FeatureStoreError, SlideError, StoreWriteError, brief
 from ..embed.embedder import Embedder, Encoding
 from ..encoders.engines import EnginePlan
 from ..encoders.resolve import file_sha256
-from ..slides.discover import SlideFile
-from ..store.locations import Root, brief, files_of, require_atomic_commits
+from ..slides.fingerprints import change_marks, fingerprint
+from ..store.locations import Root, files_of, require_atomic_commits
 from ..store.snapshot import Snapshot
 from .jobs import Job, Outcome
 from .updating import SlideUpdater
-
-_READ_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -49,6 +45,7 @@ class Worker:
     """Lives as long as the run, and takes two jobs at a time."""
 
     def start(self, setup: Setup, cores: int) -> None:
+        cv2.setNumThreads(0)  # This process is ours, and brings its own threads.
         try:
             self._stores: dict[str, Snapshot] = pickle.loads(setup.pickled_stores)
             root = next(iter(self._stores.values())).location
@@ -79,7 +76,17 @@ class Worker:
             self._progress[job.file.slide] = done, total
 
         try:
-            outcome = SlideUpdater(job, self._stores, self._embedder, report).run(self._fingerprint(job.file))
+            marks = change_marks(job.file.parts)
+            file = job.file.as_it_is_now()
+            job = replace(job, file=file, fingerprint=fingerprint(file.parts, self._count_read))
+            outcome = SlideUpdater(job, self._stores, self._embedder, report).run()
+            # Tiles that were missing for a moment must not be stored as damaged under the whole file's MD5.
+            has_losses = any(update.record.lost_patches for update, _ in outcome.updates)
+            if change_marks(file.parts) != marks or (
+                has_losses and fingerprint(file.parts, self._count_read) != job.fingerprint
+            ):
+                job = replace(job, fingerprint=None)
+                raise SlideError("It changed while it was being read. Run the command again.")
         except (StoreWriteError, MemoryError):  # Whose fault it is, the driver decides.
             raise
         except (FeatureStoreError, OSError) as error:
@@ -89,19 +96,9 @@ class Worker:
         self._progress.pop(job.file.slide, None)
         return outcome, self.pulse()[1]
 
-    def _fingerprint(self, file: SlideFile) -> str:
-        """MD5, as a GDC manifest lists. Its large sequential reads also fill the page cache."""
-        digest, buffer = hashlib.md5(usedforsecurity=False), np.empty(_READ_BYTES, np.uint8).data
-        for path in (file.path, *file.companions):
-            with path.open("rb", buffering=0) as stream:
-                count = 1
-                while count:
-                    began = time.perf_counter()
-                    count = stream.readinto(buffer)
-                    self._storage_seconds += time.perf_counter() - began
-                    self._reads += 1
-                    digest.update(buffer[:count])
-        return f"md5:{digest.hexdigest()}"
+    def _count_read(self, seconds: float) -> None:
+        self._storage_seconds += seconds
+        self._reads += 1
 
 
 def _check_node(setup: Setup, root: Root) -> None:

@@ -2,24 +2,23 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import pyarrow.parquet as pq
+from xxhash import xxh3_128
 
+from ..core.bags import PatchFilter
 from ..core.errors import FeatureStoreError, NotFoundError, UsageError
 from ..core.grid import format_levels
-from ..core.schema import new_revision
 from ..store.locations import Location, list_folder, store_root
-from ..store.publishing import IngestResult, Publisher
 from ..store.snapshot import Snapshot
 from ..store.tables import default_set_name
-from ..store.writing import SlideUpdate, create_set, write_fragment
 from ..system.files import written_whole
 from ..system.progress import progress_bar
+from .copying import copy_slides
 from .foreign import StoredLevel
 from .formats import FORMATS
+from .staging import Staging, unfinished_request
 
 _USUAL_MAGNIFICATION = 20.0
 
@@ -38,35 +37,54 @@ def export_features(
     if file_format not in (known := [*FORMATS, "parquet", "store"]):
         raise UsageError(f"--format is one of {', '.join(known)}, not {file_format!r}.")
     root = store_root(folder)
-    if root == store.location or (not overwrite and list_folder(root)):
-        raise FeatureStoreError(f"{root} is not empty. Choose another folder, or give --overwrite.")
+    if root == store.location:
+        raise FeatureStoreError(f"{root} is the store itself. Choose another folder.")
     chosen = _choose(
         store, slides, magnifications, file_format not in FORMATS or FORMATS[file_format].has_levels
     )
-    with progress_bar("Exporting", len(chosen), verbose, iterable=chosen.items()) as progress:
-        if file_format == "store":
-            _copy(store, create_set(root, store.name, store.recipe), progress)
-            return chosen
-        if not isinstance(root, Path):
-            raise UsageError("Only --format store can be written to S3.")
-        for slide, levels in progress:
-            if Path(slide).name != slide:
-                raise FeatureStoreError(f"The slide id {slide!r} cannot be a file's name.")
-            if file_format == "parquet":
-                with written_whole(root / f"{slide}.parquet") as partial:
-                    pq.write_table(
-                        store.read_table(slide, levels), partial, use_dictionary=["slide"], compression="none"
-                    )
-            for level in levels if file_format in FORMATS else ():
-                FORMATS[file_format].files.write(root, _stored_level(store, slide, level))
+    contents = [(slide, levels, store.records[slide].content) for slide, levels in chosen.items()]
+    request = xxh3_128(repr((file_format, store.name, store.patch_filter, contents)).encode()).hexdigest()
+    if file_format == "store":
+        copy_slides(store, root, chosen, request, overwrite, verbose)
+        return chosen
+    if not isinstance(root, Path):
+        raise UsageError("Only --format store can be written to S3.")
+    # A marker without a request was cut short as it was being written.
+    if not overwrite and list_folder(root) and unfinished_request(root) not in (request, ""):
+        raise FeatureStoreError(f"{root} is not empty. Choose another folder, or give --overwrite.")
+    if unfit := [slide for slide in chosen if Path(slide).name != slide]:
+        raise FeatureStoreError(f"The slide id {unfit[0]!r} cannot be a file's name.")
+    staging = Staging(root, request)
+    try:
+        for slide, levels in progress_bar("Exporting", len(chosen), verbose, iterable=chosen.items()):
+            if not staging.has(slide):
+                _write(store, slide, levels, file_format, staging.folder)
+                staging.add(slide)
+    except FeatureStoreError:
+        staging.discard_if_empty()
+        raise
+    staging.finish()
     return chosen
+
+
+def _write(store: Snapshot, slide: str, levels: list[float], file_format: str, folder: Path) -> None:
+    if file_format == "parquet":
+        rows = store.read_table(slide, levels)
+        with written_whole(folder / f"{slide}.parquet") as partial:
+            pq.write_table(rows, partial, use_dictionary=["slide"], compression="none")
+        return
+    for level in levels:
+        FORMATS[file_format].files.write(folder, _stored_level(store, slide, level))
 
 
 def _choose(
     store: Snapshot, slides: Iterable[str] | None, magnifications: Iterable[float] | None, has_levels: bool
 ) -> dict[str, list[float]]:
-    everything = {slide: store.records[slide].magnifications for slide in sorted(store.placements)}
-    held = everything if slides is None else {slide: store.magnifications(slide) for slide in slides}
+    names = sorted(store.placements) if slides is None else list(map(store.slide_named, slides))
+    if slides is None and store.patch_filter == PatchFilter():
+        held = {slide: store.records[slide].magnifications for slide in names}
+    else:
+        held = {slide: store.magnifications(slide) for slide in names}
     present = sorted({level for levels in held.values() for level in levels})
     usual = [_USUAL_MAGNIFICATION] if _USUAL_MAGNIFICATION in present else present[-1:]
     wanted = sorted(set(magnifications or (present if has_levels else usual)))
@@ -91,26 +109,3 @@ def _stored_level(store: Snapshot, slide: str, magnification: float) -> StoredLe
         store.recipe,
         encoder,
     )
-
-
-def _copy(store: Snapshot, copy: Snapshot, chosen: Iterable[tuple[str, list[float]]]) -> None:
-    """The copy keeps thumbnails, masks and fingerprints, but not where the slides lie on this machine."""
-    with Publisher(copy, IngestResult(str(copy.location), copy.name)) as publisher:
-        for slide, levels in chosen:
-            record = store.record(slide)
-            kept = [record.magnifications.index(level) for level in levels]
-            record = replace(
-                record,
-                path=None,
-                revision=new_revision(),
-                magnifications=levels,
-                lost_patches=[key for key in record.lost_patches if key[0] in levels],
-                patches=[record.patches[number] for number in kept],
-                grid_shapes=[record.grid_shapes[number] for number in kept if record.grid_shapes],
-            )
-            rows = chain.from_iterable(store.scan([slide], level) for level in levels)
-            replaces = copy.placements[slide].revision if slide in copy.placements else None
-            publisher.add(
-                SlideUpdate(record, write_fragment(copy, slide, record.revision, rows), replaces), 0
-            )
-            publisher.commit_if_due()

@@ -20,8 +20,11 @@ from ..core.grid import MAX_INDEX, UNKNOWN_MAGNIFICATION, Keys, z_order
 from ..core.recipe import Recipe
 from ..core.schema import SlideRecord
 from ..system.files import written_whole
+from ..system.limits import available_memory_bytes
 
 MAX_ARRAY_BYTES = 32 << 30
+# An array is held as read, as checked, and in Z-order.
+_COPIES, _UNCHECKED_BYTES = 3, 64 << 20
 _USUAL_PATCH_PX = 256
 
 
@@ -109,7 +112,17 @@ def read_dataset(file: h5py.File, name: str) -> NDArray[Any]:
         raise SlideError(
             f"{file.filename} declares {dataset.shape}, above the limit of {MAX_ARRAY_BYTES >> 30} GB."
         )
+    _require_room(dataset.nbytes, file.filename)
     return np.asarray(dataset[()])
+
+
+def _require_room(size_bytes: int, path: object) -> None:
+    """Running out would not raise an error: the system would kill the whole import."""
+    if size_bytes > _UNCHECKED_BYTES and _COPIES * size_bytes > (free := available_memory_bytes()):
+        raise SlideError(
+            f"{path} needs about {_COPIES * size_bytes / 1e9:.1f} GB of memory, and "
+            f"{free / 1e9:.1f} GB is free."
+        )
 
 
 def read_patches_h5(file: h5py.File, features_name: str) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -129,6 +142,7 @@ def read_tensor(path: Path, dimensions: int) -> NDArray[Any]:
     import torch
 
     try:
+        _require_room(path.stat().st_size, path)
         with warnings.catch_warnings(action="ignore"):
             tensor = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:

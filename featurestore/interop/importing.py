@@ -1,5 +1,6 @@
 """Other tools' features into the store: slide by slide, each atomically, and resumably."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -12,18 +13,21 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.errors import FeatureStoreError, NotFoundError, SlideError, StoreWriteError, UsageError
-from ..core.grid import base_magnification, check_mpp, z_order
+from ..core.freshness import Action, Offer, next_action
+from ..core.grid import base_magnification, check_mpp, format_levels, z_order
 from ..core.recipe import Recipe
-from ..core.schema import SlideRecord, feature_matrix, patch_batch
-from ..store.locations import Location, store_root
+from ..core.schema import RECIPE_KEY, SlideRecord, feature_matrix, patch_batch
+from ..store.durable import set_metadata, writing_to
+from ..store.locations import Location, Root, store_root
 from ..store.publishing import IngestResult, Publisher
 from ..store.snapshot import Snapshot
-from ..store.tables import default_set_name
+from ..store.tables import check_set_name, default_set_name, has_table
 from ..store.writing import SlideUpdate, create_set, write_fragment
 from ..system.progress import describe_skipped, progress_bar
 from ..system.threads import Threads
 from .foreign import ForeignLevel, Hints, distinct_keys
 from .formats import FORMATS, Files
+from .staging import UNFINISHED_FILE
 
 # Enough to overlap reading with writing and syncing. Each holds one slide.
 _THREADS = 4
@@ -36,20 +40,40 @@ class _Source:
     paths: list[Path]
 
     def new_record(self, feature_set: str) -> SlideRecord:
-        statuses = [path.stat() for path in self.paths]
+        """A name that is not UTF-8 is written with escapes, and a file that is gone has no size."""
+        statuses = [path.stat() for path in self.paths if path.exists()]
         return SlideRecord(
-            slide=self.slide,
+            slide=_printable(self.slide),
             feature_set=feature_set,
             status="done",
-            path=str(self.paths[0]),
+            path=_printable(str(self.paths[0])),
             size_bytes=sum(status.st_size for status in statuses),
-            modified_ns=max(status.st_mtime_ns for status in statuses),
+            modified_ns=max((status.st_mtime_ns for status in statuses), default=0),
         )
 
-    def is_stored_as(self, stored: SlideRecord | None) -> bool:
-        return (
-            stored is not None and stored.status != "failed" and stored.is_of_same_file(self.new_record(""))
-        )
+
+def _printable(text: str) -> str:
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+def _offer(record: SlideRecord, hints: Hints, is_same_content: bool | None = None) -> Offer:
+    return Offer(
+        path=record.path,
+        size_bytes=record.size_bytes,
+        modified_ns=record.modified_ns,
+        is_same_content=is_same_content,
+        magnifications=[hints.magnification] if hints.magnification else [],
+        mpp=hints.mpp,
+    )
+
+
+def _with_earlier(hints: Hints, stored: SlideRecord | None, record: SlideRecord) -> Hints:
+    """What was said at an earlier import holds until something else is said."""
+    if stored is None:
+        return hints
+    is_one_file = stored.path == record.path and len(stored.magnifications) == 1
+    earlier_level = stored.magnifications[0] if is_one_file else None
+    return replace(hints, mpp=hints.mpp or stored.mpp, magnification=hints.magnification or earlier_level)
 
 
 def import_features(
@@ -70,6 +94,8 @@ def import_features(
         raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {file_format!r}.")
     if not root.exists():
         raise NotFoundError(f"{root} does not exist.")
+    if (root / UNFINISHED_FILE).exists():
+        raise FeatureStoreError(f"{root} holds only part of an export. The same `fs export` finishes it.")
     if magnification is not None:
         base_magnification([magnification])
     check_mpp(mpp)
@@ -84,11 +110,12 @@ def import_features(
         )
 
     recipe = _first_recipe(files, sources, hints)
-    opened = create_set(store_root(store), name or default_set_name(recipe.encoder or file_format), recipe)
+    opened = _open_set(store_root(store), name or default_set_name(recipe.encoder or file_format), recipe)
     result = IngestResult(str(opened.location), opened.name)
-    result.unchanged = [
-        source.slide for source in sources if source.is_stored_as(opened.records.get(source.slide))
-    ]
+    for source in sources:
+        stored, record = opened.records.get(source.slide), source.new_record(opened.name)
+        if next_action(stored, _offer(record, _with_earlier(hints, stored, record))) is Action.KEEP:
+            result.unchanged.append(source.slide)
     unchanged = set(result.unchanged)
     pending = [source for source in sources if source.slide not in unchanged]
     if verbose:
@@ -98,14 +125,16 @@ def import_features(
 
     def convert(source: _Source) -> SlideUpdate:
         record = replace(source.new_record(opened.name), reader=file_format)
+        own = _with_earlier(hints, opened.records.get(record.slide), record)
         try:
-            return _convert(
-                opened, record, [_checked(files.read(path, hints), path) for path in source.paths], hints
-            )
+            if record.slide != source.slide:
+                raise SlideError("Its name is not UTF-8. Rename the file.")
+            return _convert(opened, record, [_checked(files.read(p, own), p) for p in source.paths], own)
         except StoreWriteError:
             raise
-        except (FeatureStoreError, ValueError, TypeError) as error:
-            return SlideUpdate(replace(record, status="failed", reason=str(error)))
+        except (FeatureStoreError, ValueError, TypeError, MemoryError) as error:
+            reason = "It does not fit in memory." if isinstance(error, MemoryError) else str(error)
+            return SlideUpdate(replace(record, status="failed", reason=_printable(reason)))
 
     with (
         Publisher(opened, result) as publisher,
@@ -120,6 +149,28 @@ def import_features(
     return result
 
 
+def _open_set(root: Root, name: str, recipe: Recipe) -> Snapshot:
+    """A patch size that was unknown at an earlier import becomes known."""
+    check_set_name(name)
+    if has_table(root, name):
+        stored = Snapshot(root, name).recipe
+        known = replace(stored, patch_size_px=stored.patch_size_px or recipe.patch_size_px)
+        _require_fit(known, recipe, name)
+        if known != stored:
+            with writing_to(root):
+                set_metadata(root, name, {RECIPE_KEY: known.to_json()})
+        recipe = known
+    return create_set(root, name, recipe)
+
+
+def _require_fit(stored: Recipe, offered: Recipe, name: str) -> None:
+    """The files need not say again what the set knows. Only levels on a grid must be powers of two apart."""
+    offered = replace(offered, patch_size_px=offered.patch_size_px or stored.patch_size_px)
+    if stored.coordinates != "grid" or not stored.base_magnification:
+        offered = replace(offered, base_magnification=stored.base_magnification)
+    stored.require_same(offered, f"The set {name!r}", "Import it under another --name.")
+
+
 def _first_recipe(files: Files, sources: list[_Source], hints: Hints) -> Recipe:
     """The first file that has patches sets the recipe, and the others must match it."""
     problem = None
@@ -127,7 +178,7 @@ def _first_recipe(files: Files, sources: list[_Source], hints: Hints) -> Recipe:
         try:
             if len((level := _checked(files.read(path, hints), path)).uv):
                 return _recipe(level, hints)
-        except (SlideError, ValueError, TypeError) as error:
+        except (SlideError, ValueError, TypeError, MemoryError) as error:
             problem = problem or error
     raise FeatureStoreError(f"None of the files could be imported. {problem or 'They hold no patches.'}")
 
@@ -162,9 +213,7 @@ def _convert(store: Snapshot, record: SlideRecord, read: list[ForeignLevel], hin
     if len(levels) < sum(bool(len(level.uv)) for level in read):
         raise SlideError("Two of its files are of one magnification. Import one folder at a time.")
     for level in levels.values():
-        store.recipe.require_same(
-            _recipe(level, hints), f"The set {store.name!r}", "Import it under another --name."
-        )
+        _require_fit(store.recipe, _recipe(level, hints), store.name)
     stored = store.records[record.slide] if record.slide in store.placements else None
     replaces = stored.revision if stored else None
     if not levels:
@@ -175,34 +224,50 @@ def _convert(store: Snapshot, record: SlideRecord, read: list[ForeignLevel], hin
     batches = {magnification: list(_batches(store.recipe, level)) for magnification, level in levels.items()}
     shapes = {m: list(level.grid_shape) for m, level in levels.items() if level.grid_shape}
     if stored:
-        if stored.path != record.path:
-            for magnification in batches.keys() & set(stored.magnifications):
-                offered = feature_matrix(pa.Table.from_batches(batches[magnification]))
-                if not np.array_equal(store.read(record.slide, magnification).features, offered):
-                    raise SlideError(
-                        f"The set already holds other features for it, from {stored.path}. "
-                        "Use another --name, or drop the stored slide with `fs remove`."
-                    )
+        offered = {m: feature_matrix(pa.Table.from_batches(own)) for m, own in batches.items()}
+        equal = {
+            (old, new)
+            for old, count in stored.patches_by_level.items()
+            for new, features in offered.items()
+            if count == len(features) and np.array_equal(store.read(record.slide, old).features, features)
+        }
+        is_same = all((level, level) in equal for level in offered.keys() & set(stored.magnifications))
+        action = next_action(stored, _offer(record, hints, is_same))
+        if action is Action.REFUSE:
+            raise SlideError(
+                f"The set already holds other features for it, from {stored.path}. "
+                "Use another --name, or drop the stored slide with `fs remove`."
+            )
+        if is_same:
+            record = replace(record, first_checksum=stored.content)
+        # The same features under another magnification are a correction, and not a further level.
+        kept = set(stored.magnifications) - batches.keys() - {old for old, _ in equal}
+        if kept and stored.mpp and stored.mpp != hints.mpp:
+            raise SlideError(
+                f"Its levels {format_levels(sorted(kept))} were imported with another --mpp. Import all its "
+                "files together, or drop the stored slide with `fs remove` first."
+            )
         shapes = dict(zip(stored.magnifications, stored.grid_shapes, strict=False)) | shapes
-        for magnification in set(stored.magnifications) - batches.keys():
+        for magnification in kept:
             batches[magnification] = (
                 store.read_table(record.slide, [magnification]).drop_columns("slide").to_batches()
             )
 
-    finest, base, ordered = levels[max(levels)], store.recipe.base_magnification, sorted(batches)
+    finest, ordered = levels[max(levels)], sorted(batches)
+    base = store.recipe.base_magnification or ordered[-1]
     record = replace(
         record,
         magnifications=ordered,
         patches=[sum(map(len, batches[magnification])) for magnification in ordered],
         grid_shapes=[shapes[magnification] for magnification in ordered]
-        if len(shapes) == len(ordered)
+        if shapes.keys() >= set(ordered)
         else [],
         width_px=finest.width_px,
         height_px=finest.height_px,
         mpp=hints.mpp,
         mpp_source="user" if hints.mpp else None,
         base_footprint_px=finest.footprint_px
-        and finest.footprint_px * (finest.magnification / base if base else 1),
+        and finest.footprint_px * (finest.magnification / base if finest.magnification else 1),
     )
     rows = chain.from_iterable(batches[magnification] for magnification in ordered)
     return SlideUpdate(record, write_fragment(store, record.slide, record.revision, rows), replaces)

@@ -2,13 +2,19 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import lance
 
 from ..store import catalog, tables
+from ..store.durable import writing_to
 from ..store.leases import versions_in_use
 from ..store.locations import Location, Root, files_of, list_folder, store_root
+from ..store.migration import migrate
+from ..store.placement import place_slides
+from ..store.recording import retire_records
 from ..store.snapshot import PIN_PREFIX, Snapshot
+from ..store.statements import MASKS_FOLDER, facts_version, stored_statements
 
 # Thumbnails make records large, so merging stops at this many a file.
 _RECORDS_PER_FRAGMENT = 1024
@@ -27,15 +33,26 @@ class Collection:
 
 def collect_garbage(location: Location, forget_runs: bool = False) -> Collection:
     """Keeps the newest version, those that runs rest on, and whatever a writer at work may need."""
-    root, result = store_root(location), Collection()
+    root = store_root(location)
     names = tables.list_sets(root)
+    with writing_to(root):
+        return _collect(root, names, forget_runs)
+
+
+def _collect(root: Root, names: list[str], forget_runs: bool) -> Collection:
+    result = Collection()
+    if not versions_in_use(root):
+        migrate(root)
+    books = [name for name in tables.RECORD_TABLES if tables.has_table(root, name)]
     # Files are listed before leases are read, and leases before manifests. So a listed file's writer
     # either still holds its lease, or has committed.
-    listed = {name: list_folder(root, f"{name}.lance/data") for name in [*names, tables.SLIDES_TABLE]}
+    listed = {name: _list_files(root, name) for name in names + books}
+    masks = list_folder(root, MASKS_FOLDER)
     newest = {name: max(tables.manifests(root, name)) for name in listed}
-    facts = {name: catalog.read_facts(Snapshot(root, name).catalog, name).to_pylist() for name in names}
+    rows = catalog.read_rows(tables.open_table(root, tables.SLIDES_TABLE), None, ["feature_set", "revision"])
+    replaced = _replaced_records(root)
     in_use = versions_in_use(root)
-    result.busy = sorted(in_use)
+    result.busy = sorted(in_use.keys() & set(names))
 
     for name in names:
         store = Snapshot(root, name)
@@ -51,16 +68,67 @@ def collect_garbage(location: Location, forget_runs: bool = False) -> Collection
         _drop_versions(store.table, min(newest[name], in_use.get(name, newest[name])), result)
         if name not in in_use:
             _drop_orphans(root, name, listed[name], result)
-            in_force = {record.revision for record in store.records.values()}
-            catalog.delete_revisions(store.catalog, {row["revision"] for row in facts[name]} - in_force)
+        if not in_use:
+            spare = {row["revision"] for row in rows if row["feature_set"] == name}
+            spare -= {record.revision for record in store.records.values()}
+            retire_records(root, name, spare)
+            replaced |= spare
     if not in_use:
-        table = tables.open_table(root, tables.SLIDES_TABLE)
-        table.optimize.compact_files(
-            target_rows_per_fragment=_RECORDS_PER_FRAGMENT, materialize_deletions_threshold=0
-        )
-        _drop_versions(table, table.version, result)
-        _drop_orphans(root, tables.SLIDES_TABLE, listed[tables.SLIDES_TABLE], result)
+        _forget_records(root, names, replaced)
+        _forget_facts(root, masks, result)
+        for name in (name for name in tables.RECORD_TABLES if tables.has_table(root, name)):
+            table = tables.open_table(root, name)
+            table.optimize.compact_files(
+                target_rows_per_fragment=_RECORDS_PER_FRAGMENT, materialize_deletions_threshold=0
+            )
+            _drop_versions(table, table.version, result)
+            _drop_orphans(root, name, listed.get(name, []), result)
     return result
+
+
+def _replaced_records(root: Root, column: str = "revision") -> set[str]:
+    if not tables.has_table(root, tables.HISTORY_TABLE):
+        return set()
+    return set(tables.open_table(root, tables.HISTORY_TABLE).to_table([column])[column].to_pylist())
+
+
+def _forget_records(root: Root, names: list[str], replaced: set[str]) -> None:
+    """A record stays for as long as any version holds its rows."""
+    for name in names if replaced else ():
+        table = tables.open_table(root, name)
+        for each in table.version_refs():
+            held = place_slides(table.checkout_version(each["version"]))
+            replaced = replaced - {placement.revision for placement in held.values()}
+    if replaced and tables.has_table(root, tables.HISTORY_TABLE):
+        tables.open_table(root, tables.HISTORY_TABLE).delete(catalog.is_one_of("revision", list(replaced)))
+
+
+def _forget_facts(root: Root, masks: list[str], result: Collection) -> None:
+    """Of slides that were stored once, and that no version now holds."""
+    if not (statements := stored_statements(root, facts_version(root))):
+        return
+    rows = catalog.read_rows(tables.open_table(root, tables.SLIDES_TABLE), None, ["slide"])
+    gone = {each.slide for each in statements if each.fingerprint or not each.names_a_file}
+    gone -= {row["slide"] for row in rows} | _replaced_records(root, "slide")
+    # An ingest that began meanwhile may be bringing one of them back.
+    if versions_in_use(root):
+        return
+    if gone:
+        newest = max(each.sequence for each in statements)
+        condition = f"{catalog.is_one_of('slide', list(gone))} AND sequence <= {newest}"
+        tables.open_table(root, tables.FACTS_TABLE).delete(condition)
+    for name in set(masks) - {each.value for each in stored_statements(root, facts_version(root))}:
+        _delete(root, f"{MASKS_FOLDER}/{name}", result)
+
+
+def _list_files(root: Root, name: str) -> list[str]:
+    """A table's data files, and the files of its indexes, by their paths within it."""
+    data = [f"data/{file}" for file in list_folder(root, f"{name}.lance/data")]
+    return data + [
+        f"_indices/{index}/{file}"
+        for index in list_folder(root, f"{name}.lance/_indices")
+        for file in list_folder(root, f"{name}.lance/_indices/{index}") or [""]
+    ]
 
 
 def _drop_versions(table: lance.LanceDataset, first_kept: int, result: Collection) -> None:
@@ -72,18 +140,25 @@ def _drop_versions(table: lance.LanceDataset, first_kept: int, result: Collectio
 
 def _drop_orphans(root: Root, name: str, listed: list[str], result: Collection) -> None:
     """Lance itself would wait a week before it touched a file that no version names."""
-    table, files = tables.open_table(root, name), files_of(root)
+    table = tables.open_table(root, name)
     if table.branches.list():
         return
-    tracked = {
-        path.rpartition("/")[2]
-        for batch in table.tracked_files()
-        for path in batch["path"].unique().to_pylist()
-    }
-    for file in set(listed) - tracked:
-        with suppress(FileNotFoundError):
-            path = f"{name}.lance/data/{file}"
-            size = files.head(path)["size"]
-            files.delete(path)
-            result.orphans += 1
-            result.freed_bytes += size
+    tracked = {path for batch in table.tracked_files() for path in batch["path"].unique().to_pylist()}
+    for path in set(listed) - tracked:
+        if not path.endswith("/"):
+            _delete(root, f"{name}.lance/{path}", result)
+        if isinstance(root, Path) and path.startswith("_indices/"):
+            with suppress(OSError):  # Until its last file has gone.
+                (root / f"{name}.lance" / path.rpartition("/")[0]).rmdir()
+
+
+def _delete(root: Root, path: str, result: Collection) -> None:
+    with suppress(FileNotFoundError):
+        if isinstance(root, Path):  # obstore does not see its own unfinished files.
+            size = (root / path).stat().st_size
+            (root / path).unlink()
+        else:
+            size = files_of(root).head(path)["size"]
+            files_of(root).delete(path)
+        result.orphans += 1
+        result.freed_bytes += size

@@ -1,160 +1,118 @@
 """Setting damage aside, so that the store opens and the next ingest redoes only what was lost."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import lance
-import pyarrow as pa
-from lance.file import LanceFileReader
 
-from ..core.errors import FeatureStoreError
-from ..core.schema import RECIPE_KEY, SLIDES_SCHEMA, SlideRecord, new_revision
-from ..store import catalog, tables
-from ..store.locations import Location, Root, files_of, list_folder, storage_options, store_root
-from ..store.placement import slide_runs
-from ..store.publishing import IngestResult, Publisher
+from ..core.errors import StoreReadError
+from ..core.schema import SlideRecord
+from ..store import catalog, durable, tables
+from ..store.leases import lease
+from ..store.locations import Location, Root, files_of, store_root
+from ..store.migration import migrate, store_implied_statements
+from ..store.placement import place_slides
+from ..store.recording import append_records, retire_records
 from ..store.snapshot import Snapshot
-from ..store.writing import SlideUpdate, append_records, commit, remove_slides, write_fragment
-from .verify import Damage, SlideRows, Verification, reading_damaged, verify
+from ..store.writing import remove_rows
+from ..system.threads import batched
+from .recovery import DAMAGED_FOLDER, recover_versions
+from .verify import Damage, Verification, verify
 
-DAMAGED_FOLDER = "_damaged"
+_RECORDS_PER_COMMIT = 1024
 
 
 def repair(location: Location, feature_set: str | None = None, verbose: bool = True) -> Verification:
     """Verify, and move or copy whatever is damaged to `_damaged/`. Returns all that was found."""
     root = store_root(location)
-    found = verify(root, feature_set, verbose)
-    manifests = [damage for damage in found.damage if damage.is_manifest]
-    if manifests:
-        _recover_versions(root, manifests)
-        found = verify(root, feature_set, verbose)
-    for file in {damage.file for damage in found.damage if damage.file}:
-        with suppress(FileNotFoundError):
-            files_of(root).copy(file, f"{DAMAGED_FOLDER}/{file}")
-    for name in sorted(
-        {damage.table for damage in found.damage}, key=lambda name: name != tables.SLIDES_TABLE
-    ):
-        _drop(root, name, [damage for damage in found.damage if damage.table == name])
+    found = _proven(root, feature_set, verbose)
+    if not found.damage:
+        return found
+    with durable.writing_to(root), lease(root, feature_set or tables.SLIDES_TABLE, 0):
+        manifests = [damage for damage in found.damage if damage.is_manifest]
+        if manifests:
+            recover_versions(root, manifests)
+            found = _proven(root, feature_set, verbose)
+        for file in {damage.file for damage in found.damage if damage.file}:
+            with suppress(FileNotFoundError):
+                files_of(root).copy(file, f"{DAMAGED_FOLDER}/{file}")
+        by_table: dict[str, list[Damage]] = {}
+        for damage in found.damage:
+            by_table.setdefault(damage.table, []).append(damage)
+        for name in by_table.keys() & {*tables.RECORD_TABLES}:
+            _drop_records(root, name, by_table[name])
+        migrate(root)
+        if tables.FACTS_TABLE in by_table:
+            store_implied_statements(root)
+        sets = tables.find_sets(root)
+        for name in [feature_set] if feature_set else sets:
+            _set_slides_aside(root, name, [each for each in by_table.get(name, []) if not each.is_parted])
+            _give_rows_their_records(Snapshot(root, name))
+        for name in by_table.keys() - {*sets, *tables.RECORD_TABLES}:
+            rows = catalog.read_rows(tables.open_table(root, tables.SLIDES_TABLE), name, ["revision"])
+            retire_records(root, name, [row["revision"] for row in rows])
     return replace(found, damage=manifests + found.damage)
 
 
-def recover_emptied_manifests(root: Root, name: str) -> None:
-    """A power cut can leave the newest manifest empty. No write under way looks like that."""
-    damage = []
-    for table in (tables.SLIDES_TABLE, name):
-        for _, path in sorted(tables.manifests(root, table).items(), reverse=True):
-            if files_of(root).head(path)["size"]:
-                break
-            damage.append(Damage(table, "it is empty", file=path))
-    if damage:
-        _recover_versions(root, damage)
+def _proven(root: Root, feature_set: str | None, verbose: bool) -> Verification:
+    """Damage is acted on only if a second reading finds it again."""
+
+    def places(found: Verification) -> set[tuple[str, str | None, str | None]]:
+        return {(damage.table, damage.slide, damage.file) for damage in found.damage}
+
+    first = verify(root, feature_set, verbose)
+    if first.damage and places(verify(root, feature_set, verbose)) != places(first):
+        raise StoreReadError(
+            f"Two readings of {root} disagree, so no slide was set aside. Either its storage is unreliable, "
+            "or something is writing to it. Try again."
+        )
+    return first
 
 
-def _recover_versions(root: Root, manifests: list[Damage]) -> None:
-    """Fall back to the last good version, then take back what the lost ones had added."""
-    for damage in manifests:
-        assert damage.file
-        with suppress(FileNotFoundError):  # Jobs that restart together all try this.
-            files_of(root).rename(damage.file, f"{DAMAGED_FOLDER}/{damage.file}.{new_revision()}")
-    names = {damage.table for damage in manifests}
-    if tables.SLIDES_TABLE in names:
-        _recover_records(root)
-    for name in names - {tables.SLIDES_TABLE}:
-        _recover_rows(root, name)
+def _drop_records(root: Root, name: str, damage: Sequence[Damage]) -> None:
+    _drop_fragments(root, name, damage)
+    if checksums := [each.checksum for each in damage if each.checksum]:
+        tables.open_table(root, name).delete(catalog.is_one_of("record_checksum", checksums))
 
 
-def _loose_files(root: Root, name: str) -> Iterator[LanceFileReader]:
-    """The readable data files that the table's newest version does not use."""
-    fragments = tables.open_table(root, name).get_fragments() if tables.has_table(root, name) else []
-    used = {file.path for fragment in fragments for file in fragment.metadata.files}
-    for file in sorted(set(list_folder(root, f"{name}.lance/data")) - used):
-        with suppress(FeatureStoreError):
-            with reading_damaged():
-                reader = LanceFileReader(f"{tables.table_uri(root, name)}/data/{file}", storage_options(root))
-            yield reader
-
-
-def _recover_records(root: Root) -> None:
-    tables.create_table(root, tables.SLIDES_TABLE, SLIDES_SCHEMA)
-    table = tables.open_table(root, tables.SLIDES_TABLE)
-    sets = [name for name in list_folder(root) if name.endswith(".lance")]
-    wanted = set()
-    for name in sets:
-        with suppress(FeatureStoreError):
-            wanted |= {p.revision for p in Snapshot(root, name.removesuffix(".lance")).placements.values()}
-    wanted -= set(table.to_table(["revision"])["revision"].to_pylist())
-    for reader in _loose_files(root, tables.SLIDES_TABLE):
-        with suppress(FeatureStoreError), reading_damaged():
-            rows = {
-                row["revision"]: row
-                for row in reader.read_all().to_table().to_pylist()
-                if row["revision"] in wanted
-            }
-            append_records(root, [catalog.record_from(row) for row in rows.values()])
-            wanted -= rows.keys()
-
-
-def _recover_rows(root: Root, name: str) -> None:
-    """A slide comes back if its newest record says that it is done, and loose rows have that checksum."""
-    if not tables.has_table(root, name):
-        schemas = (reader.metadata().schema for reader in _loose_files(root, name))
-        if (schema := next((each for each in schemas if RECIPE_KEY in (each.metadata or {})), None)) is None:
-            return
-        tables.create_table(root, name, schema)
-    store = Snapshot(root, name)
-    newest = {row["slide"]: row for row in catalog.read_facts(store.catalog, name).to_pylist()}
-    current = {slide: placement.revision for slide, placement in store.placements.items()}
-    wanted = {
-        s: row for s, row in newest.items() if row["status"] == "done" and row["revision"] != current.get(s)
-    }
-    with Publisher(store, IngestResult(str(root), name)) as publisher:
-        for reader in _loose_files(root, name):
-            for slide, batches in _wanted_runs(reader, wanted):
-                row, rows = wanted[slide], SlideRows()
-                for batch in batches:
-                    rows.add(batch)
-                if rows.revisions == {row["revision"]} and rows.problem(row, is_nested=False) is None:
-                    record = catalog.record_from(
-                        wanted.pop(slide)
-                        | catalog.read_images(store.catalog, [row["revision"]])[row["revision"]]
-                    )
-                    patches = (batch.drop_columns(["slide", "revision"]) for batch in batches)
-                    fragment = write_fragment(store, slide, record.revision, patches)
-                    publisher.add(SlideUpdate(record, fragment, current.get(slide)), 0)
-
-
-def _wanted_runs(
-    reader: LanceFileReader, wanted: dict[str, object]
-) -> Iterator[tuple[str, list[pa.RecordBatch]]]:
-    with suppress(FeatureStoreError):
-        with reading_damaged():
-            owners = pa.concat_arrays([batch["slide"] for batch in reader.read_all().to_batches()])
-        for slide, start, count in slide_runs(owners):
-            if slide in wanted:
-                with reading_damaged():
-                    batches = list(reader.read_range(start, count).to_batches())
-                yield slide, batches
-
-
-def _drop(root: Root, name: str, damage: list[Damage]) -> None:
-    table = tables.open_table(root, name)
+def _drop_fragments(root: Root, name: str, damage: Sequence[Damage]) -> None:
     if unreadable := sorted({each.fragment for each in damage if each.fragment is not None}):
         operation = lance.LanceOperation.Update(removed_fragment_ids=unreadable)
-        table = lance.LanceDataset.commit(
-            table, operation, read_version=table.version, storage_options=storage_options(root)
-        )
-    if name == tables.SLIDES_TABLE:
-        # The features stay readable without their record, and the next ingest makes both anew.
-        catalog.delete_revisions(table, [each.revision for each in damage if each.revision])
+        durable.commit_operation(root, name, operation, tables.open_table(root, name))
+
+
+def _set_slides_aside(root: Root, name: str, damage: Sequence[Damage]) -> None:
+    """Each is recorded as failed first. That counts once its rows are gone, so a kill loses no slide."""
+    if not damage:
         return
-    store = Snapshot(root, name)
     problems = {each.slide: each.problem for each in damage if each.slide}
-    remove_slides(store, problems.keys() & store.placements.keys())
-    failures = [
-        SlideRecord(
+    rows = catalog.read_rows(tables.open_table(root, tables.SLIDES_TABLE), name)
+    if nameless := [each for each in damage if not each.slide]:
+        # A compacted file does not say whose rows it held: they are those that no other file has.
+        skipped = {each.fragment for each in damage}
+        readable = place_slides(tables.open_table(root, name), skipped)
+        gone = {row["slide"] for row in rows if row["status"] == "done"} - readable.keys()
+        problems = dict.fromkeys(gone, nameless[0].problem) | problems
+    before = {row["slide"]: catalog.record_from(row) for row in rows}
+    failures = []
+    for slide, problem in problems.items():
+        failure = SlideRecord(
             slide=slide, feature_set=name, status="failed", reason=f"Set aside as damaged: {problem}."
         )
-        for slide, problem in problems.items()
-    ]
-    commit(root, name, [SlideUpdate(record) for record in failures])
+        if old := before.get(slide):
+            failure = replace(failure, path=old.path, fingerprint=old.fingerprint, reader=old.reader)
+        failures.append(failure)
+    append_records(root, failures)
+    _drop_fragments(root, name, damage)
+    store = Snapshot(root, name)
+    remove_rows(store, problems.keys() & store.placements.keys())
+    retire_records(root, name, [row["revision"] for row in rows if row["slide"] in problems])
+
+
+def _give_rows_their_records(store: Snapshot) -> None:
+    """From under another set's name if the table was renamed. Otherwise one that says that it is lost."""
+    filed = {row["revision"] for row in catalog.read_rows(store.catalog, store.name, ["revision"])}
+    parted = [slide for slide, placement in store.placements.items() if placement.revision not in filed]
+    for records in batched(store.pictured_records(parted), _RECORDS_PER_COMMIT):
+        append_records(store.location, records)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ..analysis.summaries import commonest_level
 from ..core.errors import UsageError
 from ..core.grid import MPP_AT_1X, format_levels
-from ..core.identity import barcode_site
+from ..core.sites import barcode_site
 from ..store.snapshot import Snapshot
 from ..store.tables import list_sets
 from ..system.progress import progress_bar
@@ -48,7 +48,7 @@ def report_cohort(
         raise UsageError(
             f"A report covers up to {MAX_REPORTED_SLIDES:,} slides. See `fs export --format store`."
         )
-    page, level = Page(folder), commonest_level(store) if store.placements else None
+    page, level = Page(folder, "cohort"), commonest_level(store) if store.placements else None
     with threadpool_limits(1):
         surveyed = Threads(min(_MAX_THREADS, cpu_count()), "survey").map_ahead(
             lambda record: survey_slide(store, record, level, page), store.pictured_records(store.records)
@@ -63,7 +63,9 @@ def report_cohort(
         if record.mpp
     }
     sites = {
-        slide: site for slide in store.records if (site := barcode_site(store.patients.get(slide, slide)))
+        slide: site
+        for slide in store.records
+        if (site := barcode_site(slide) or barcode_site(store.patients.get(slide, "")))
     }
     known = {**(labels or {}), **({"site": sites} if sites and "site" not in (labels or {}) else {})}
     flagged = [survey for survey in surveys if survey.suspicion >= FLAGGED_FROM]

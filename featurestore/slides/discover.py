@@ -4,9 +4,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from unicodedata import normalize
 
 from ..core.errors import FeatureStoreError, NotFoundError
 from ..core.identity import PICTURE_EXTENSIONS, SLIDE_EXTENSIONS, loose_id, slide_id
@@ -33,6 +34,15 @@ class SlideFile:
     modified_ns: int
     companions: tuple[Path, ...] = ()
     row: SlideRow = field(default_factory=SlideRow)
+
+    @property
+    def parts(self) -> tuple[Path, ...]:
+        return self.path, *self.companions
+
+    def as_it_is_now(self) -> "SlideFile":
+        stats = [part.stat() for part in self.parts]
+        size_bytes, modified_ns = sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats)
+        return replace(self, size_bytes=size_bytes, modified_ns=modified_ns)
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ def discover(
             if proper and not (has_scale or file.row.mpp):
                 skipped["picture without a scale; give --mpp"].append(file.path)
                 continue
-        found[file.slide].setdefault(file.path.resolve(), file)
+        found[normalize("NFC", file.slide)].setdefault(file.path.resolve(), file)
 
     if clashes := [list(same.values()) for same in found.values() if len(same) > 1]:
         listed = "\n".join("  " + " and ".join(str(file.path) for file in clash) for clash in clashes[:10])
@@ -98,7 +108,7 @@ def discover(
 def _as_slides(paths: list[Path], table: SlideTable, skipped: Skipped) -> list[SlideFile]:
     """A DICOM series takes its folder's name if it is the only one there, else its first file's."""
     series_in = cache(dicom_series)
-    files: dict[Path, SlideFile] = {}
+    slides: dict[tuple[Path, ...], list[str]] = {}
     for path in paths:
         parts, names = [path, *companions_of(path)], [slide_id(path.name)]
         if path.suffix.lower() == ".dcm":
@@ -110,13 +120,14 @@ def _as_slides(paths: list[Path], table: SlideTable, skipped: Skipped) -> list[S
             names = sorted(slide_id(part.name) for part in parts)
             if len(parts) > 1 and len(series) == 1:
                 names.insert(0, path.parent.name)
-        if parts[0] not in files:
-            row, stats = table.row_for(parts[0], *names) or SlideRow(), [part.stat() for part in parts]
-            size, modified = sum(each.st_size for each in stats), max(each.st_mtime_ns for each in stats)
-            files[parts[0]] = SlideFile(
-                row.slide or names[0], parts[0], size, modified, tuple(parts[1:]), row
-            )
-    return list(files.values())
+        slides[tuple(parts)] = names
+    rows, files = table.rows_for(slides), []
+    for (first, *others), names in slides.items():
+        file = SlideFile(names[0], first, 0, 0, tuple(others), rows.get(first, SlideRow())).as_it_is_now()
+        files.append(
+            replace(file, slide=file.row.slide or table.earlier_id(first, file.size_bytes) or names[0])
+        )
+    return files
 
 
 def _standalone(files: list[SlideFile], table: SlideTable, masks: Collection[Path]) -> list[SlideFile]:

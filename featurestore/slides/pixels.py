@@ -11,9 +11,6 @@ Box = tuple[int, int, int, int]
 
 WHITE = 255
 
-# The callers bring their own threads.
-cv2.setNumThreads(0)
-
 
 def resize(image: Image, width_px: int, height_px: int) -> Image:
     """By area averaging."""

@@ -2,18 +2,23 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from ..core.errors import FeatureStoreError
+from ..core.facts import MASK_KINDS, Kind, Statement
 from ..core.grid import PLAUSIBLE_MPP, is_plausible_mpp
-from ..core.identity import loose_id, slide_id
+from ..core.identity import PATIENT_COLUMNS, loose_id, path_parts, shared_ending, slide_id
 from ..system.spreadsheets import Sheet, as_number, is_missing, plain_name, read_sheet
 
+TAKE_BACK = "none"
+_COMPARED_BYTES = 1 << 20
+_DOUBTFUL, _LIKELY, _CERTAIN = range(3)
 _COLUMNS = {
     "file": ("file", "path", "filename", "file_path", "slide_path", "wsi", "wsi_path"),
     "slide": ("slide", "slide_id", "id"),
-    "patient": ("patient", "patient_id", "case_id", "case"),
+    "patient": PATIENT_COLUMNS,
     "mpp": ("mpp", "microns_per_pixel"),
     "mask": ("mask", "mask_path"),
     "region": ("region", "region_path"),
@@ -22,7 +27,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class SlideRow:
-    """`file` is a slide's path, name or id. `slide` is another id for it."""
+    """`file` is a slide's path, name or id. `slide` is another id for it. `taken_back` were `none`."""
 
     file: str = ""
     slide: str | None = None
@@ -30,32 +35,105 @@ class SlideRow:
     mpp: float | None = None
     mask: Path | None = None
     region: Path | None = None
+    taken_back: tuple[Kind, ...] = ()
 
 
 class SlideTable:
-    """Relative paths are from the table's folder, or else from the working folder."""
+    """Relative paths are from the table's folder, or else from the working folder.
 
-    def __init__(self, path: Path | None = None) -> None:
+    `earlier` is what the store was told before, by which files keep their ids and moved ones are known.
+    """
+
+    def __init__(self, path: Path | None = None, earlier: Iterable[Statement] = ()) -> None:
         self.path, self.rows = path, _read_rows(path) if path else []
         self._by_name: dict[str, list[SlideRow]] = defaultdict(list)
         for row in self.rows:
-            self._by_name[loose_id(slide_id(PureWindowsPath(row.file).name))].append(row)
+            self._by_name[loose_id(slide_id(path_parts(row.file)[-1]))].append(row)
+        self._earlier_sizes: dict[str, int | None] = {}
+        self._earlier_ids: dict[str, list[Statement]] = defaultdict(list)
+        for statement in sorted(earlier, key=lambda each: each.sequence):
+            if statement.path:
+                self._earlier_sizes[statement.path] = statement.size_bytes
+                if statement.kind == "id":
+                    self._earlier_ids[loose_id(path_parts(statement.path)[-1])].append(statement)
 
     def files(self) -> list[Path]:
         return [_located(row.file, self.path) for row in self.rows if self.path]
 
-    def row_for(self, path: Path, *names: str) -> SlideRow | None:
-        """Of the rows with one of these ids, the one whose path has the longest ending in common."""
+    def rows_for(self, slides: Mapping[tuple[Path, ...], Sequence[str]]) -> dict[Path, SlideRow]:
+        """The row of each slide that has one, by its first file. Slides come as their files and names."""
+        fits = [
+            (fit, parts[0], row)
+            for parts, names in slides.items()
+            for name in names
+            for row in self._by_name.get(loose_id(name), [])
+            if (fit := self._fit(row, parts, name))
+        ]
+        chosen: dict[Path, SlideRow] = {}
+        best_of_row: dict[SlideRow, tuple[int, ...]] = {}
+        best_of_file: dict[Path, tuple[int, ...]] = {}
+        for fit, path, row in sorted(fits, key=lambda each: each[0], reverse=True):
+            if best_of_row.get(row, fit) > fit or best_of_file.get(path, fit) > fit:
+                continue
+            if fit[0] == _DOUBTFUL:
+                raise FeatureStoreError(
+                    f"{self.path} names {row.file}, which does not exist, and {path} has its name. If they "
+                    "are one slide, correct the path or write the name alone. If not, delete the row."
+                )
+            if replace(chosen.setdefault(path, row), file=row.file) != row:
+                raise FeatureStoreError(
+                    f"{self.path}: the rows of {chosen[path].file} and {row.file} disagree about {path}."
+                )
+            best_of_row[row] = best_of_file[path] = fit
+        return chosen
 
-        def likeness(row: SlideRow) -> tuple[int, int]:
-            pairs = list(zip(reversed(PureWindowsPath(row.file).parts), reversed(path.parts), strict=False))
-            return sum(loose_id(a) == loose_id(b) for a, b in pairs), sum(a == b for a, b in pairs)
+    def earlier_id(self, path: Path, size_bytes: int) -> str | None:
+        """The id that a table once gave the file at this path, or else one of its name and size."""
+        named = self._earlier_ids.get(loose_id(path.name), [])
+        if here := [each for each in named if each.path == str(path)]:
+            return here[-1].slide
+        alike = [
+            (shared_ending(each.path or "", str(path)), each.slide)
+            for each in named
+            if each.size_bytes == size_bytes and not _is_another_file(Path(each.path or ""), [path])
+        ]
+        likeliest = {slide for likeness, slide in alike if likeness == max(alike)[0]}
+        return likeliest.pop() if len(likeliest) == 1 else None
 
-        return max(
-            (row for name in names for row in self._by_name.get(loose_id(name), [])),
-            key=likeness,
-            default=None,
-        )
+    def _fit(self, row: SlideRow, parts: Sequence[Path], name: str) -> tuple[int, ...] | None:
+        """How surely the row is about this slide, as numbers that sort. None if it is about another."""
+        assert self.path
+        located, written = _located(row.file, self.path), path_parts(row.file)
+        if _is_another_file(located, parts):
+            return None
+        ending = shared_ending(row.file, str(parts[0]))
+        spelling = slide_id(written[-1]) == name, written[-1] == parts[0].name
+        if located.exists() and any(located.samefile(each) for each in (*parts, parts[0].parent)):
+            return _CERTAIN, ending, *spelling
+        if located.is_file() or len(written) in (1, ending):
+            return _LIKELY, ending, *spelling
+        if earlier_size := self._earlier_sizes.get(str(located)) or self._earlier_sizes.get(
+            str(self.path.parent.absolute().joinpath(*written))
+        ):
+            is_moved = earlier_size == sum(part.stat().st_size for part in parts)
+            return (_LIKELY, ending, *spelling) if is_moved else None
+        # A path from another machine can only go by its name. One from this machine may be another year's.
+        is_foreign = PureWindowsPath(row.file).root and written[0] != parts[0].parts[1]
+        return _LIKELY if is_foreign else _DOUBTFUL, ending, *spelling
+
+
+def _is_another_file(named: Path, parts: Sequence[Path]) -> bool:
+    """False for a copy, as on a node's scratch disk, and where nothing lies at `named`."""
+
+    def beginning(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return file.read(_COMPARED_BYTES)
+
+    return named.is_file() and not any(
+        named.samefile(part)
+        or (named.stat().st_size == part.stat().st_size and beginning(named) == beginning(part))
+        for part in parts
+    )
 
 
 def _read_rows(path: Path) -> list[SlideRow]:
@@ -93,6 +171,9 @@ def _read_row(sheet: Sheet, number: int, texts: dict[str, str], columns: dict[st
     if re.search(r"[/\\\x00-\x1f]|^\.+$", texts.get("slide", "")):
         raise sheet.error(number, columns["slide"], "an id cannot hold a slash, as files are named after it.")
     stated = {role: text for role, text in texts.items() if not is_missing(text)}
+    revocable: tuple[Kind, ...] = ("mpp", *MASK_KINDS)
+    taken_back = tuple(kind for kind in revocable if stated.get(kind, "").casefold() == TAKE_BACK)
+    stated = {role: text for role, text in stated.items() if role not in taken_back}
     mpp = as_number(stated["mpp"]) if "mpp" in stated else None
     if "mpp" in stated and (mpp is None or not is_plausible_mpp(mpp)):
         low, high = PLAUSIBLE_MPP
@@ -103,8 +184,9 @@ def _read_row(sheet: Sheet, number: int, texts: dict[str, str], columns: dict[st
     for role, file in masks.items():
         if not file.is_file():
             raise sheet.error(number, columns[role], f"{file} does not exist.")
+    slide = slide_id(texts.get("slide", "")) or None
     return SlideRow(
-        texts["file"], slide_id(texts.get("slide", "")) or None, stated.get("patient"), mpp, **masks
+        texts["file"], slide, stated.get("patient"), mpp, masks.get("mask"), masks.get("region"), taken_back
     )
 
 

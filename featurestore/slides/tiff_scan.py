@@ -1,6 +1,5 @@
 """Reading Aperio, OME, generic and flat TIFF files through tifffile, with OpenSlide as the reference."""
 
-import logging
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +18,6 @@ from .tiles import TiledLevel
 MAX_TILE_SIDE_PX = 8192
 _MAX_PROBE_ERROR, _PROBED_TILES = 1.5, 4
 _MICRONS_PER_OME_UNIT = {"µm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
-
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def is_tiff(path: Path) -> bool:

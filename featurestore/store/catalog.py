@@ -1,28 +1,49 @@
-"""The `slides` table: what is known of each slide, and how it fared in each set."""
+"""The `slides` table: how each slide fared in each set. Records that are replaced move to `_history`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import lance
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.schema import IMAGE_COLUMNS, SLIDES_SCHEMA, SlideRecord
+from . import tables
+from .locations import Root
 from .placement import Placement
 
-FACT_COLUMNS = [name for name in SLIDES_SCHEMA.names if name not in (*IMAGE_COLUMNS, "record_checksum")]
+LISTED_COLUMNS = [name for name in SLIDES_SCHEMA.names if name not in (*IMAGE_COLUMNS, "record_checksum")]
+_FIELDS = {*LISTED_COLUMNS, *IMAGE_COLUMNS}
 
 
-def read_facts(catalog: lance.LanceDataset, feature_set: str) -> pa.Table:
-    """Every record of a set, oldest first and without pictures, whether or not it is in force."""
-    stored = [name for name in FACT_COLUMNS if name in catalog.schema.names]
-    return catalog.to_table(columns=stored, filter=pc.field("feature_set") == feature_set)
+def read_rows(
+    catalog: lance.LanceDataset, feature_set: str | None = None, columns: list[str] = LISTED_COLUMNS
+) -> list[dict[str, Any]]:
+    """Every record, oldest first and without pictures, whether or not it is in force."""
+    stored = [name for name in columns if name in catalog.schema.names]
+    of_set = None if feature_set is None else pc.field("feature_set") == feature_set
+    return list(catalog.to_table(columns=stored, filter=of_set).to_pylist())
 
 
-def records_in_force(facts: pa.Table, placements: dict[str, Placement]) -> dict[str, SlideRecord]:
+def rows_by_revision(
+    root: Root, catalog: lance.LanceDataset, revisions: list[str], columns: list[str]
+) -> dict[str, dict[str, Any]]:
+    """These columns of each revision that has a record, under any set's name or in the history."""
+
+    def search(table: lance.LanceDataset, wanted: list[str]) -> dict[str, dict[str, Any]]:
+        stored = [name for name in {*columns, "revision"} if name in table.schema.names]
+        rows = table.to_table(columns=stored, filter=is_one_of("revision", wanted)).to_pylist()
+        return {row["revision"]: row for row in rows}
+
+    found = search(catalog, revisions) if revisions else {}
+    lacking = [revision for revision in revisions if revision not in found]
+    if lacking and tables.has_table(root, tables.HISTORY_TABLE):
+        found |= search(tables.open_table(root, tables.HISTORY_TABLE), lacking)
+    return found
+
+
+def records_in_force(rows: list[dict[str, Any]], placements: dict[str, Placement]) -> dict[str, SlideRecord]:
     """One record a slide. The feature table decides what is done, so a record never runs ahead of it."""
     records = {}
-    for row in facts.to_pylist():
+    for row in rows:
         placement = placements.get(row["slide"])
         if placement.revision == row["revision"] if placement else row["status"] != "done":
             records[row["slide"]] = record_from(row)
@@ -31,19 +52,8 @@ def records_in_force(facts: pa.Table, placements: dict[str, Placement]) -> dict[
 
 def record_from(row: dict[str, Any]) -> SlideRecord:
     return SlideRecord(
-        **{name: value for name, value in row.items() if name != "record_checksum" and value is not None}
+        **{name: value for name, value in row.items() if name in _FIELDS and value is not None}
     )
-
-
-def read_images(catalog: lance.LanceDataset, revisions: list[str]) -> dict[str, dict[str, Any]]:
-    """The thumbnail and mask of each revision that has a record."""
-    found = catalog.to_table(columns=["revision", *IMAGE_COLUMNS], filter=is_one_of("revision", revisions))
-    return {row.pop("revision"): row for row in found.to_pylist()}
-
-
-def delete_revisions(catalog: lance.LanceDataset, revisions: Iterable[str]) -> None:
-    if listed := list(revisions):
-        catalog.delete(is_one_of("revision", listed))
 
 
 def is_one_of(column: str, texts: list[str]) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..system.progress import progress_bar
+from .durable import writing_to
 from .leases import lease
 from .snapshot import Snapshot
-from .writing import writing_to
 
 INDEX_NAME = "feature_idx"
 MIN_INDEXED_ROWS = 256

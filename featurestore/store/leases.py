@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -41,6 +41,14 @@ def lease(root: Root, feature_set: str, version: int) -> Iterator[str]:
         renewing.join()
         with suppress(BaseError, OSError):
             files.delete(path)
+
+
+@contextmanager
+def lease_if_writable(root: Root, feature_set: str, version: int) -> Iterator[None]:
+    with ExitStack() as held:
+        with suppress(BaseError, OSError):
+            held.enter_context(lease(root, feature_set, version))
+        yield
 
 
 def versions_in_use(root: Root) -> dict[str, int]:

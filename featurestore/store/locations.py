@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128
 
-from ..core.errors import FeatureStoreError, UsageError
+from ..core.errors import FeatureStoreError, UsageError, brief
 from ..core.schema import new_revision
 
 if TYPE_CHECKING:
@@ -47,7 +47,6 @@ def storage_options(root: Root) -> dict[str, str] | None:
             f"{root} needs {', '.join(missing)} in the environment. From a profile or a role, "
             "`aws configure export-credentials --format env` prints the keys."
         )
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     optional = {
         "aws_session_token": variable("AWS_SESSION_TOKEN"),
         "aws_endpoint": endpoint,
@@ -67,6 +66,12 @@ def files_of(root: Root) -> "LocalStore | S3Store":
     return S3Store.from_url(
         root, config=config, client_options={"allow_http": allow_http}, retry_config={"max_retries": 3}
     )
+
+
+def read_file(root: Root, path: str) -> bytes:
+    if isinstance(root, Path):
+        return (root / path).read_bytes()
+    return bytes(files_of(root).get(path).bytes())
 
 
 def file_checksum(root: Root, path: str) -> str:
@@ -117,9 +122,3 @@ def require_atomic_commits(root: Root) -> None:
         f"{root} cannot hold a store: {problem}. It must be writable, have room, and commit atomically, as "
         "a file system with hard links or an S3 server with conditional writes does."
     )
-
-
-def brief(error: BaseException) -> str:
-    """A library's message without its debugging tail, or the key id that an S3 server may echo."""
-    text = re.split(r"\n\s*Debug source|, /\S+\.rs:\d+|<\?xml|<Error>", str(error))[0]
-    return " ".join(text.split()).rstrip(".: ")

@@ -1,5 +1,6 @@
 """Which rows of a feature set belong to which slide."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -33,21 +34,31 @@ class Placement:
 
     revision: str
     extents: list[Extent] = field(default_factory=list)
+    # One fragment of ours, with no row deleted.
+    is_as_written: bool = False
+
+    @property
+    def row_count(self) -> int:
+        return sum(extent.count for extent in self.extents)
 
 
-def place_slides(table: lance.LanceDataset) -> dict[str, Placement]:
+def place_slides(table: lance.LanceDataset, skipped: Collection[int | None] = ()) -> dict[str, Placement]:
     """Our fragments name their slide in the manifest. Compacted ones do not, and are scanned for it."""
     placements: dict[str, Placement] = {}
 
-    def add(slide: str, revision: str, extent: Extent) -> None:
-        placements.setdefault(slide, Placement(revision)).extents.append(extent)
+    def add(slide: str, revision: str, extent: Extent, is_ours: bool = False) -> None:
+        placement = placements.setdefault(slide, Placement(revision))
+        placement.is_as_written = is_ours and not extent.has_deletions and not placement.extents
+        placement.extents.append(extent)
 
     for fragment in table.get_fragments():
+        if skipped and fragment.fragment_id in skipped:
+            continue
         described = fragment.metadata
         has_deletions = described.deletion_file is not None
         if "slide" in described.metadata:
             extent = Extent(fragment, 0, described.num_rows, has_deletions)
-            add(described.metadata["slide"], described.metadata["revision"], extent)
+            add(described.metadata["slide"], described.metadata["revision"], extent, is_ours=True)
             continue
         owners = fragment.to_table(columns=["slide", "revision"])
         for slide, start, count in slide_runs(owners["slide"].combine_chunks()):

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
+from .durable import writing_to
 from .leases import lease
 from .snapshot import Snapshot
-from .writing import SlideUpdate, commit, writing_to
+from .writing import SlideUpdate, commit
 
 # Every commit adds a version that lists all slides. Spacing commits in proportion to the set's size keeps
 # their time and bytes proportional to it too: 30 s apart at 1,000 slides.
@@ -73,11 +74,12 @@ class Publisher:
     def _commit(self) -> None:
         if not self._waiting:
             return
-        finished, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        store, result = self._store, self._result
-        self._slide_count += len(finished)
+        finished, store, result = self._waiting, self._store, self._result
         with writing_to(store.location):
             overtaken = {u.record.slide for u in commit(store.location, store.name, [u for u, _ in finished])}
+        # They wait until now, so that leaving the block repeats a commit that Ctrl-C cut short.
+        self._waiting, self._waiting_bytes = [], 0
+        self._slide_count += len(finished)
         latest = Snapshot(store.location, store.name).records if overtaken else {}
         for update, new_patches in finished:
             record, slide = update.record, update.record.slide

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +12,8 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ..core.bags import PatchFilter
-from ..core.errors import FeatureStoreError
+from ..core.errors import StoreReadError, brief
 from ..core.recipe import Recipe
-from .locations import brief
 from .placement import LevelIndex, Placement, index_levels, place_slides
 from .vectors import FeatureReader
 
@@ -65,12 +64,16 @@ class Rows:
                 [(self.placements[slide], rows, view) for slide, rows, view in requests]
             )
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, pa.ArrowInvalid) as error:
-            raise FeatureStoreError(
-                f"Cannot read version {self._table.version} of {self._table.uri}. Its files are damaged, "
-                f"or were cleaned up after it was opened ({brief(error)}). See `fs verify`."
-            ) from error
+    def reading(self) -> AbstractContextManager[None]:
+        return reading(self._table)
+
+
+@contextmanager
+def reading(table: lance.LanceDataset) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid) as error:
+        raise StoreReadError(
+            f"Cannot read version {table.version} of {table.uri}. Its files are damaged, "
+            f"or were cleaned up after it was opened ({brief(error)}). See `fs verify`."
+        ) from error

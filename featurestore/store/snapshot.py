@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
+from unicodedata import normalize
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,18 +17,31 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..core.bags import Bag, Children, Lookup, PatchFilter
 from ..core.errors import NotFoundError, UsageError, nearest_names
+from ..core.facts import Kind, in_force, values_of
 from ..core.grid import Keys, as_keys, child_keys, format_levels, z_order
-from ..core.identity import slide_id
-from ..core.schema import MEASURE_COLUMNS, SLIDES_SCHEMA, SlideRecord, new_revision, patch_batch, patch_schema
+from ..core.identity import Roster
+from ..core.schema import (
+    IMAGE_COLUMNS,
+    LOST_RECORD,
+    MEASURE_COLUMNS,
+    SLIDES_SCHEMA,
+    SlideRecord,
+    new_revision,
+    patch_batch,
+    patch_schema,
+)
 from ..system.threads import batched
 from . import catalog, tables
 from .locations import Location, store_root
-from .placement import LevelIndex, Placement
+from .placement import LevelIndex, Placement, index_levels
 from .rows import Rows
+from .statements import Statements, read_statements
+from .statements import facts_version as newest_facts_version
 
 PIN_PREFIX = "run-on-"
 _PICTURES_PER_READ = 128
 
+Result = TypeVar("Result")
 Region = tuple[float, float, float, float]
 _BagFields = tuple[Any, Any, Any, Any, Any, Any]
 
@@ -44,16 +58,15 @@ class Snapshot:
         version: int | None = None,
         catalog_version: int | None = None,
         patch_filter: PatchFilter | None = None,
+        facts_version: int | None = None,
     ) -> None:
         self.patch_filter = patch_filter or PatchFilter()
         self.location = store_root(location)
         self.name = tables.choose_set(self.location, feature_set)
         self.table = tables.open_table(self.location, self.name, version)
         self.recipe = tables.recipe_of(self.table)
-        try:
-            self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE, catalog_version)
-        except NotFoundError:  # Records name their revision, so a later `slides` serves as well.
-            self.catalog = tables.open_table(self.location, tables.SLIDES_TABLE)
+        self.catalog = tables.open_or_newest(self.location, tables.SLIDES_TABLE, catalog_version)
+        self.facts_version = newest_facts_version(self.location) if facts_version is None else facts_version
         self.rows = Rows(self.table, self.recipe, isinstance(self.location, Path), self.patch_filter)
         self._identity = new_revision()
         _OPEN_STORES[self._identity] = self
@@ -62,23 +75,44 @@ class Snapshot:
     def version(self) -> int:
         return self.table.version
 
+    @property
+    def is_dropped(self) -> bool:
+        """Whether this version has been cleaned up since it was opened."""
+        return self.version not in tables.manifests(self.location, self.name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         versions = self.version, self.catalog.version
-        return _unpickle, (type(self), self._identity, self.location, self.name, *versions, self.patch_filter)
+        return _unpickle, (
+            type(self),
+            self._identity,
+            self.location,
+            self.name,
+            *versions,
+            self.patch_filter,
+            self.facts_version,
+        )
 
     def __repr__(self) -> str:
         return f"open_store({str(self.location)!r}, {self.name!r}, version={self.version})"
 
     def filtered(self, min_tissue: float = 0, max_ink: float = 1, min_sharpness: float = 0) -> Self:
-        """This snapshot, in which the patches that fail a bound are absent like background."""
-        patch_filter = PatchFilter(min_tissue, max_ink, min_sharpness)
+        """This snapshot, in which the patches that fail a bound are absent like background.
+
+        The bounds of an earlier call still hold.
+        """
+        patch_filter = self.patch_filter.joined(PatchFilter(min_tissue, max_ink, min_sharpness))
         if patch_filter == self.patch_filter:
             return self
-        if patch_filter != PatchFilter() and not (self.recipe.tissue_rule and "ink" in self.rows.columns):
+        if not (self.recipe.weights_sha256 and "ink" in self.rows.columns):
             raise NotFoundError(
                 f"The set {self.name!r} has no ink and sharpness to filter on. Ingest the slides."
             )
-        return type(self)(self.location, self.name, self.version, self.catalog.version, patch_filter)
+        versions = self.version, self.catalog.version
+        return type(self)(self.location, self.name, *versions, patch_filter, self.facts_version)
+
+    def at_version(self, version: int | None) -> Self:
+        """The same set under the same filter, at another version or the newest."""
+        return type(self)(self.location, self.name, version, patch_filter=self.patch_filter)
 
     @property
     def placements(self) -> dict[str, Placement]:
@@ -87,29 +121,52 @@ class Snapshot:
     @cached_property
     def records(self) -> dict[str, SlideRecord]:
         """What is known of each slide, without its pictures, in order of id."""
-        records = catalog.records_in_force(self._from_catalog(catalog.read_facts, self.name), self.placements)
-        # An earlier version can hold rows whose record has since been replaced.
-        for slide in self.placements.keys() - records.keys():
-            levels = self._index(slide)
-            records[slide] = SlideRecord(
-                slide=slide,
-                feature_set=self.name,
-                status="done",
-                magnifications=list(levels),
-                patches=[len(level.rows) for level in levels.values()],
-                revision=self.placements[slide].revision,
-            )
+        rows = self._from_catalog(lambda table: catalog.read_rows(table, self.name))
+        records = catalog.records_in_force(rows, self.placements)
+        earlier = {p.revision: slide for slide, p in self.placements.items() if slide not in records}
+        for revision, row in self._recorded(list(earlier), catalog.LISTED_COLUMNS).items():
+            records[earlier[revision]] = catalog.record_from(row | {"feature_set": self.name})
+        for slide, placement in self.placements.items():
+            if slide not in records or sum(records[slide].patches) != placement.row_count:
+                records[slide] = self._counted(slide, records.get(slide))
+        if rule := self.recipe.tissue_rule:
+            former: dict[str, Any] = {"tissue_rule": rule, "min_tissue": self.recipe.min_tissue}
+            records |= {s: replace(r, **former) for s, r in records.items() if r.mpp and not r.tissue_rule}
+        for slide in records.keys() & self.statements.keys():
+            if patient := self._facts_of(records[slide]).get("patient"):
+                records[slide] = replace(records[slide], patient=patient)
         return dict(sorted(records.items()))
 
     @cached_property
+    def statements(self) -> Statements:
+        """All that users have said of the store's slides."""
+        return self._from_catalog(lambda table: read_statements(self.location, table, self.facts_version))
+
+    @cached_property
+    def facts(self) -> dict[str, dict[Kind, str]]:
+        """What users have said of each of this set's slides."""
+        return {slide: self._facts_of(record) for slide, record in self.records.items()}
+
+    @cached_property
     def patients(self) -> dict[str, str]:
-        """The patient of each slide that a slide table gave one."""
+        """The patient of each slide that a slide table gave one, for this set or another."""
         return {slide: record.patient for slide, record in self.records.items() if record.patient}
+
+    @cached_property
+    def excluded(self) -> dict[str, str]:
+        """The slides that are kept out of training, with the reason given for each."""
+        return {slide: facts["exclusion"] for slide, facts in self.facts.items() if "exclusion" in facts}
+
+    @cached_property
+    def roster(self) -> Roster:
+        paths = {slide: path for slide, record in self.records.items() if (path := record.slide_path)}
+        return Roster(self.records, self.patients, paths)
 
     def slides(self) -> pa.Table:
         """One row a slide: `slide`, `status` (done, empty or failed), `reason`, levels, scale and more."""
         rows = pa.Table.from_pylist(list(map(vars, self.records.values())), SLIDES_SCHEMA)
-        return rows.select(catalog.FACT_COLUMNS)
+        reasons = pa.array(map(self.excluded.get, self.records), pa.string())
+        return rows.select(catalog.LISTED_COLUMNS).append_column("excluded", reasons)
 
     def patch_counts(self) -> dict[float, int]:
         """The patches stored at each level, over all slides and whatever the filter."""
@@ -124,16 +181,19 @@ class Snapshot:
 
     def pictured_records(self, slides: Iterable[str]) -> Iterator[SlideRecord]:
         """`record` for many slides, read in batches."""
-        for batch in batched(slides, _PICTURES_PER_READ):
+        for batch in batched(map(self._id, slides), _PICTURES_PER_READ):
             if unknown := [slide for slide in batch if slide not in self.records]:
                 raise self._no_such_slide(unknown[0])
             records = [self.records[slide] for slide in batch]
-            images = self._from_catalog(catalog.read_images, [record.revision for record in records])
+            images = self._recorded([record.revision for record in records], list(IMAGE_COLUMNS))
             yield from (replace(record, **images.get(record.revision, {})) for record in records)
 
     def slide_named(self, name: str) -> str:
         """The id of the slide with this id or file name."""
-        return name if name in self.records else slide_id(Path(name).name)
+        if name in self.placements:
+            return name
+        found = self.roster.slides_named([name])[name]
+        return found[0] if len(found) == 1 else name
 
     def magnifications(self, slide: str) -> list[float]:
         return list(self._index(slide))
@@ -141,19 +201,28 @@ class Snapshot:
     def footprint_px(self, slide: str, magnification: float) -> float:
         """The width of one patch in level-0 pixels."""
         self._level(slide, magnification)
-        base_px, base = self.records[slide].base_footprint_px, self.recipe.base_magnification
-        if base_px is None:
+        record = self.records[self._id(slide)]
+        if record.base_footprint_px is None:
             raise NotFoundError(f"The set {self.name!r} does not record how large {slide}'s patches are.")
-        return base_px * base / magnification if base else base_px
+        base = self.recipe.base_magnification or max(record.magnifications)
+        return record.base_footprint_px * base / magnification if magnification else record.base_footprint_px
 
     def extent_px(self, slide: str, magnification: float) -> NDArray[np.float64]:
         """The width and height of one patch in level-0 pixels. They differ where the scan's scales do."""
         width_px = self.footprint_px(slide, magnification)
-        return np.array([width_px, width_px * self.records[slide].aspect])
+        return np.array([width_px, width_px * self.records[self._id(slide)].aspect])
 
     def keys(self, slide: str, magnification: float) -> Keys:
         """The (u, v) of every patch of a level, in Z-order, without reading features."""
         return self._level(slide, magnification).uvxy[:, :2].astype(np.int64)
+
+    def corners_px(self, slide: str, magnification: float, uv: ArrayLike) -> NDArray[np.int64]:
+        """The level-0 (x, y) of these stored patches, without reading features."""
+        level, keys = self._level(slide, magnification), as_keys(uv)
+        places = level.codes.searchsorted(codes := z_order(keys))
+        if not (found := level.codes.take(places, mode="clip") == codes).all():
+            raise _no_such_patch(slide, magnification, keys[~found][0], level)
+        return level.uvxy[places, 2:].astype(np.int64)
 
     def read(
         self,
@@ -196,7 +265,7 @@ class Snapshot:
             batches.append(patch_batch(self.recipe.plain, levels, bag.uv, bag.xy, bag.features, measures))
         rows = pa.Table.from_batches(batches, patch_schema(self.recipe.plain))
         rows = rows.replace_schema_metadata(self.table.schema.metadata)
-        return rows.add_column(0, "slide", pa.repeat(slide, len(rows)))
+        return rows.add_column(0, "slide", pa.repeat(self._id(slide), len(rows)))
 
     def children(self, slide: str, magnification: float, uv: ArrayLike) -> Children:
         """The patches at twice the magnification that lie under `uv`, parent by parent."""
@@ -241,7 +310,7 @@ class Snapshot:
         columns: list[str] | None = None,
     ) -> pa.RecordBatchReader:
         """Stream rows as Arrow batches, slide by slide, in bounded memory."""
-        chosen = sorted(self.placements) if slides is None else list(slides)
+        chosen = sorted(self.placements) if slides is None else list(map(self._id, slides))
         extents = [extent for slide in chosen for extent in self._placement(slide).extents]
         stored = self.table.schema
         names = columns or stored.names
@@ -284,11 +353,56 @@ class Snapshot:
             self.table.tags.create(tag, self.version)
         return tag in self.table.tags.list()
 
-    def _from_catalog(self, read: Callable[[Any, Any], Any], key: object) -> Any:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep this version from `fs gc` during the block, if the store can be written."""
+        from .leases import lease_if_writable
+
+        with lease_if_writable(self.location, self.name, self.version):
+            yield
+
+    def _id(self, slide: str) -> str:
+        """macOS saves an accent as a character of its own, and keyboards do not."""
+        if slide in self.placements or slide in self.records:
+            return slide
+        return self._by_composed_id.get(normalize("NFC", str(slide)), slide)
+
+    @cached_property
+    def _by_composed_id(self) -> dict[str, str]:
+        return {normalize("NFC", slide): slide for slide in self.records}
+
+    def _facts_of(self, record: SlideRecord) -> dict[Kind, str]:
+        if not (said := self.statements.get(record.slide)):
+            return {}
+        return values_of(in_force(said, record.fingerprint, record.slide_path))
+
+    def _counted(self, slide: str, record: SlideRecord | None) -> SlideRecord:
+        """For rows that another tool has changed, or whose record is lost: only what the rows show."""
+        placement = self.placements[slide]
+        with self.rows.reading():
+            levels = index_levels(placement, self.rows.columns, PatchFilter())
+        record = record or SlideRecord(
+            slide=slide, feature_set=self.name, status="done", reason=LOST_RECORD, revision=placement.revision
+        )
+        written = placement.extents[0].fragment.metadata.metadata.get("checksum")
+        return replace(
+            record,
+            magnifications=list(levels),
+            patches=[len(level.rows) for level in levels.values()],
+            grid_shapes=record.grid_shapes if record.magnifications == list(levels) else [],
+            first_checksum=written if placement.is_as_written else f"{record.revision}-{placement.row_count}",
+        )
+
+    def _recorded(self, revisions: list[str], columns: list[str]) -> dict[str, dict[str, Any]]:
+        return self._from_catalog(
+            lambda table: catalog.rows_by_revision(self.location, table, revisions, columns)
+        )
+
+    def _from_catalog(self, read: Callable[[Any], Result]) -> Result:
         with suppress(OSError, pa.ArrowInvalid):
-            return read(self.catalog, key)
+            return read(self.catalog)
         with self.rows.reading():  # `fs gc` may have merged its files.
-            return read(tables.open_table(self.location, tables.SLIDES_TABLE), key)
+            return read(tables.open_table(self.location, tables.SLIDES_TABLE))
 
     def _gather(self, parts: list[tuple[str, LevelIndex, Any]], view: int | Sequence[int]) -> _BagFields:
         views = [int(view)] * len(parts) if isinstance(view, int | np.integer) else list(view)
@@ -298,7 +412,7 @@ class Snapshot:
                 "`fs ingest --views` makes more."
             )
         features = self.rows.features(
-            [(s, level.rows[at], v) for (s, level, at), v in zip(parts, views, strict=True)]
+            [(self._id(s), level.rows[at], v) for (s, level, at), v in zip(parts, views, strict=True)]
         )
         uvxy = np.concatenate([level.uvxy[at] for _, level, at in parts], dtype=np.int64)
         tissue, ink, sharpness = np.concatenate([level.measures[at] for _, level, at in parts]).T
@@ -317,7 +431,7 @@ class Snapshot:
         return self.placements[slide]
 
     def _index(self, slide: str) -> dict[float, LevelIndex]:
-        self._placement(slide)
+        self._placement(slide := self._id(slide))
         return self.rows.levels(slide)
 
     def _level(self, slide: str, magnification: float) -> LevelIndex:

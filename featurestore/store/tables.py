@@ -2,20 +2,25 @@
 
 import json
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 import lance
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ..core.errors import FeatureStoreError, NotFoundError, StoreWriteError, UsageError, nearest_names
-from ..core.recipe import FORMAT_VERSION, Recipe
-from ..core.schema import FORMAT_KEY, RECIPE_KEY
-from .locations import Location, Root, brief, files_of, list_folder, storage_options, store_root
+from ..core.errors import FeatureStoreError, NotFoundError, StoreWriteError, UsageError, brief, nearest_names
+from ..core.recipe import Recipe
+from ..core.schema import FORMAT_KEY, FORMAT_VERSION, RECIPE_KEY
+from ..system.files import scratch_folder, writing_at
+from .locations import Location, Root, files_of, list_folder, read_file, storage_options, store_root
 
 SLIDES_TABLE = "slides"
+# The records of earlier versions, and what users have said of slides. No set's name starts so.
+HISTORY_TABLE, FACTS_TABLE = "_history", "_facts"
+RECORD_TABLES = (SLIDES_TABLE, HISTORY_TABLE, FACTS_TABLE)
+_MANIFESTS_SEARCHED = 5
 # 2.0 keeps vectors flat at every width, which `pages` relies on, and scans them faster than 2.1.
 LANCE_FILE_VERSION: Final = "2.0"
 
@@ -56,12 +61,30 @@ def check_set_name(name: str) -> None:
 def list_sets(location: Location) -> list[str]:
     """The names of a store's feature sets. Tables that others keep in the same folder are passed over."""
     require_store(root := store_root(location))
-    names = sorted({name[:-6] for name in list_folder(root) if name.endswith(".lance")} - {SLIDES_TABLE})
-    return [name for name in names if has_table(root, name) and _has(open_table(root, name), RECIPE_KEY)]
+    return find_sets(root)
+
+
+def find_sets(root: Root) -> list[str]:
+    """Also those that no longer open."""
+    names = {name.removesuffix(".lance") for name in list_folder(root) if name.endswith(".lance")}
+    return [name for name in sorted(names - set(RECORD_TABLES)) if _is_a_set(root, name)]
+
+
+def _is_a_set(root: Root, name: str) -> bool:
+    """Judged by its manifests' bytes, since another tool's table may be broken, or too new for our Lance."""
+    newest_first = [path for _, path in sorted(manifests(root, name).items(), reverse=True)]
+    for path in newest_first[:_MANIFESTS_SEARCHED]:
+        with suppress(FileNotFoundError, PermissionError):
+            if RECIPE_KEY in read_file(root, path):
+                return True
+    with suppress(OSError, ValueError):
+        recorded = open_lance(root, SLIDES_TABLE).count_rows(pc.field("feature_set") == name)
+        return bool(newest_first and recorded)
+    return False
 
 
 def choose_set(root: Root, name: str | None) -> str:
-    if name not in (None, SLIDES_TABLE) and has_table(root, name):
+    if name is not None and name not in RECORD_TABLES and has_table(root, name):
         return name
     names = list_sets(root)
     if name is not None or not names:
@@ -89,12 +112,29 @@ def open_table(root: Root, name: str, version: int | None = None) -> lance.Lance
         raise FeatureStoreError(
             f"Cannot open {table_uri(root, name)} ({brief(error)}). Run `fs verify --repair`."
         ) from error
-    if _has(table, FORMAT_KEY) and (found := int(table.schema.metadata[FORMAT_KEY])) > FORMAT_VERSION:
+    if (found := format_of(table)) > FORMAT_VERSION:
         raise FeatureStoreError(
             f"{root} has store format {found}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade wsi-featurestore."
         )
     return table
+
+
+def open_or_newest(root: Root, name: str, version: int | None) -> lance.LanceDataset:
+    """For the tables of records, whose later versions serve as well once `fs gc` has dropped this one."""
+    try:
+        return open_table(root, name, version)
+    except NotFoundError:
+        return open_table(root, name)
+
+
+def format_of(table: lance.LanceDataset) -> int:
+    return int(metadata_of(table, FORMAT_KEY) or 0)
+
+
+def metadata_of(table: lance.LanceDataset, key: bytes) -> str | None:
+    value: bytes | None = (table.schema.metadata or {}).get(key)
+    return None if value is None else value.decode()
 
 
 def create_table(root: Root, name: str, schema: pa.Schema) -> None:
@@ -105,11 +145,11 @@ def create_table(root: Root, name: str, schema: pa.Schema) -> None:
 
     # When two processes create one table, Lance lets the later overwrite it, slides and all. So the first
     # version is made elsewhere, and put in place only if there is none.
-    with tempfile.TemporaryDirectory() as scratch:
-        lance.write_dataset(
-            schema.empty_table(), table_uri(scratch, name), data_storage_version=LANCE_FILE_VERSION
-        )
-        path = manifests(Path(scratch), name)[1]
+    with scratch_folder() as scratch:
+        with writing_at(scratch):
+            uri = table_uri(scratch, name)
+            lance.write_dataset(schema.empty_table(), uri, data_storage_version=LANCE_FILE_VERSION)
+        path = manifests(scratch, name)[1]
         try:
             with suppress(AlreadyExistsError, PreconditionError):
                 files_of(root).put(path, Path(scratch, path).read_bytes(), mode="create")
@@ -118,10 +158,6 @@ def create_table(root: Root, name: str, schema: pa.Schema) -> None:
 
 
 def recipe_of(table: lance.LanceDataset) -> Recipe:
-    if not _has(table, RECIPE_KEY):
+    if (text := metadata_of(table, RECIPE_KEY)) is None:
         raise FeatureStoreError(f"{table.uri} is a Lance table but not a feature set. Choose another name.")
-    return Recipe.from_dict(json.loads(table.schema.metadata[RECIPE_KEY]))
-
-
-def _has(table: lance.LanceDataset, key: bytes) -> bool:
-    return key in (table.schema.metadata or {})
+    return Recipe.from_dict(json.loads(text))

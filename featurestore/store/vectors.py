@@ -54,6 +54,10 @@ class FeatureReader:
         jobs, start = [], 0
         for placement, rows, view in requests:
             if len(rows):
+                if rows.min() < 0 or rows.max() >= placement.row_count:
+                    raise IndexError(
+                        f"Rows up to {rows.max()} were asked of a slide with {placement.row_count}."
+                    )
                 jobs.append((placement, rows, view, features[start : start + len(rows)]))
                 start += len(rows)
         for done, job in enumerate(jobs, 1):

@@ -1,25 +1,26 @@
 """Writing a feature set: any process writes a slide's fragment, and one commit publishes it."""
 
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import lance
 import pyarrow as pa
 from lance.commit import CommitConflictError
-from lance.fragment import FragmentMetadata, LanceFragment
-from obstore.exceptions import BaseError as ObjectStoreError
+from lance.fragment import FragmentMetadata
 
 from ..core.checksums import RowsChecksum
-from ..core.errors import FeatureStoreError, StoreWriteError
+from ..core.errors import FeatureStoreError
+from ..core.facts import Statement
 from ..core.recipe import Recipe
-from ..core.schema import SLIDES_SCHEMA, SlideRecord, records_table, set_schema
-from ..system.files import sync
+from ..core.schema import SLIDES_SCHEMA, SlideRecord, set_schema
 from . import catalog, tables
-from .locations import Root, brief, file_checksum, files_of, require_atomic_commits, storage_options
+from .durable import commit_operation, write_file, writing_to
+from .leases import lease
+from .locations import Root, files_of, require_atomic_commits
+from .migration import migrate
+from .recording import amend_records, append_records, delete_records, retire_records
 from .snapshot import Snapshot
+from .stating import append_statements
 
 _COMMIT_ATTEMPTS = 20
 
@@ -31,6 +32,7 @@ class SlideUpdate:
     record: SlideRecord
     fragment: FragmentMetadata | None = None
     replaces: str | None = None
+    statements: tuple[Statement, ...] = ()
 
     @property
     def changes_rows(self) -> bool:
@@ -47,11 +49,17 @@ def open_existing(root: Root, name: str, recipe: Recipe) -> Snapshot | None:
     return store
 
 
-def create_set(root: Root, name: str, recipe: Recipe) -> Snapshot:
+def create_set(
+    root: Root, name: str, recipe: Recipe, metadata: Mapping[bytes, str] | None = None
+) -> Snapshot:
+    """Make the set unless it exists. Only a new one gets `metadata`."""
     tables.check_set_name(name)
     require_atomic_commits(root)
     tables.create_table(root, tables.SLIDES_TABLE, SLIDES_SCHEMA)
-    tables.create_table(root, name, set_schema(recipe))
+    schema = set_schema(recipe)
+    tables.create_table(root, name, schema.with_metadata(schema.metadata | dict(metadata or {})))
+    with writing_to(root), lease(root, name, 0):
+        migrate(root)
     store = open_existing(root, name, recipe)
     assert store is not None
     return store
@@ -72,31 +80,9 @@ def write_fragment(
             )
 
     with writing_to(store.location):
-        fragment = _write_file(store.location, store.name, pa.RecordBatchReader.from_batches(schema, rows()))
+        fragment = write_file(store.location, store.name, pa.RecordBatchReader.from_batches(schema, rows()))
     fragment.metadata |= {"slide": slide, "revision": revision, "checksum": checksum.hexdigest()}
     return fragment
-
-
-@contextmanager
-def writing_to(root: Root) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ObjectStoreError) as error:
-        is_full = re.search("No space left|quota exceeded", str(error))
-        raise StoreWriteError(
-            f"The disk that holds {root} is full. Free some space; `fs gc` may help."
-            if is_full
-            else f"Cannot write to {root}: {brief(error)}."
-        ) from error
-
-
-def append_records(root: Root, records: list[SlideRecord]) -> None:
-    table = tables.open_table(root, tables.SLIDES_TABLE)
-    if lacking := [column for column in SLIDES_SCHEMA if column.name not in table.schema.names]:
-        table.add_columns(lacking)
-    if records:
-        fragment = _write_file(root, tables.SLIDES_TABLE, records_table(records))
-        _commit(root, tables.SLIDES_TABLE, lance.LanceOperation.Append([fragment]), table)
 
 
 def commit(root: Root, name: str, updates: list[SlideUpdate]) -> list[SlideUpdate]:
@@ -112,16 +98,14 @@ def commit(root: Root, name: str, updates: list[SlideUpdate]) -> list[SlideUpdat
         replace(u, record=replace(u.record, checksum=u.fragment.metadata["checksum"])) if u.fragment else u
         for u in updates
     ]
+    append_statements(root, [statement for update in updates for statement in update.statements])
     store = Snapshot(root, name)
-    earlier = catalog.read_facts(store.catalog, name).select(["slide", "status", "revision"]).to_pylist()
+    earlier = catalog.read_rows(store.catalog, name, ["slide", "status", "revision"])
     known = {row["revision"] for row in earlier}
     # A slide that has rows keeps them, and their record, when a later attempt on it fails.
     updates = [u for u in updates if u.record.status != "failed" or u.record.slide not in store.placements]
     append_records(root, [u.record for u in updates if u.record.revision not in known])
-    if amended := [u.record for u in updates if u.record.revision in known]:
-        tables.open_table(root, tables.SLIDES_TABLE).merge_insert(
-            "revision"
-        ).when_matched_update_all().execute(records_table(amended))
+    amend_records(root, [u.record for u in updates if u.record.revision in known])
 
     lost = _swap_rows(store, [update for update in updates if update.changes_rows])
 
@@ -135,27 +119,32 @@ def commit(root: Root, name: str, updates: list[SlideUpdate]) -> list[SlideUpdat
         and row["revision"] != update.record.revision
         and (row["status"] != "done" or update.changes_rows)
     ]
-    catalog.delete_revisions(
-        tables.open_table(root, tables.SLIDES_TABLE), outdated + [update.record.revision for update in lost]
-    )
+    retire_records(root, name, outdated)
+    delete_records(root, name, [update.record.revision for update in lost])
     return lost
 
 
 def remove_slides(store: Snapshot, slides: Iterable[str]) -> None:
-    """Take slides out of a set. Earlier versions of the set still hold them."""
-    records = {slide: store.record(slide) for slide in slides}
+    """Take slides out of a set. Earlier versions of the set still hold them, with their records."""
+    root, names = store.location, [slides] if isinstance(slides, str) else slides
+    leaving = {record.slide for record in store.pictured_records(map(store.slide_named, names))}
+    with writing_to(root), lease(root, store.name, store.version):
+        migrate(root)
+        remove_rows(store, leaving & store.placements.keys())
+        rows = catalog.read_rows(store.catalog, store.name, ["slide", "revision"])
+        retire_records(root, store.name, [row["revision"] for row in rows if row["slide"] in leaving])
+
+
+def remove_rows(store: Snapshot, slides: Iterable[str]) -> None:
     removals = [
-        SlideUpdate(record, replaces=record.revision)
-        for record in records.values()
-        if record.status == "done"
+        SlideUpdate(
+            SlideRecord(slide=slide, feature_set=store.name, status="empty"),
+            replaces=store.placements[slide].revision,
+        )
+        for slide in slides
     ]
     if lost := _swap_rows(store, removals):
         raise FeatureStoreError(f"{lost[0].record.slide} was changed by another run meanwhile. Try again.")
-    facts = catalog.read_facts(store.catalog, store.name)
-    stale = [
-        row["revision"] for row in facts.select(["slide", "revision"]).to_pylist() if row["slide"] in records
-    ]
-    catalog.delete_revisions(tables.open_table(store.location, tables.SLIDES_TABLE), stale)
 
 
 def _swap_rows(store: Snapshot, updates: list[SlideUpdate]) -> list[SlideUpdate]:
@@ -165,43 +154,12 @@ def _swap_rows(store: Snapshot, updates: list[SlideUpdate]) -> list[SlideUpdate]
         valid = [update for update in updates if current.get(update.record.slide) == update.replaces]
         try:
             if valid:
-                _commit(store.location, store.name, _swap_operation(store, valid), store.table)
-            return [update for update in updates if current.get(update.record.slide) != update.replaces]
+                commit_operation(store.location, store.name, _swap_operation(store, valid), store.table)
+            # Rows of the update's own revision are from an attempt that was interrupted after its commit.
+            return [u for u in updates if current.get(u.record.slide) not in (u.replaces, u.record.revision)]
         except CommitConflictError:
             store = Snapshot(store.location, store.name)
     raise FeatureStoreError(f"Other writers keep changing the same slides in {store.table.uri}. Try again.")
-
-
-def _write_file(root: Root, name: str, rows: pa.Table | pa.RecordBatchReader) -> FragmentMetadata:
-    uri = tables.table_uri(root, name)
-    # Creating names the schema itself, where appending would read the whole manifest for it.
-    fragment = LanceFragment.create(
-        uri,
-        rows,
-        mode="create",
-        data_storage_version=tables.LANCE_FILE_VERSION,
-        storage_options=storage_options(root),
-    )
-    if isinstance(root, Path):
-        # Lance never syncs, and a commit must not name data that a power cut can take back.
-        sync(Path(uri, "data", fragment.files[0].path))
-    fragment.metadata = {"file_checksum": file_checksum(root, f"{name}.lance/data/{fragment.files[0].path}")}
-    return fragment
-
-
-def _commit(
-    root: Root, name: str, operation: lance.LanceOperation.BaseOperation, seen: lance.LanceDataset
-) -> None:
-    if isinstance(root, Path):
-        sync(Path(seen.uri, "data"))
-    committed = lance.LanceDataset.commit(
-        seen, operation, read_version=seen.version, storage_options=storage_options(root)
-    )
-    if isinstance(root, Path):
-        # Only `fs gc` can have removed it, once there was a newer one.
-        with suppress(KeyError, FileNotFoundError):
-            sync(manifest := root / tables.manifests(root, name)[committed.version])
-            sync(manifest.parent)
 
 
 def _swap_operation(store: Snapshot, updates: list[SlideUpdate]) -> lance.LanceOperation.Update:

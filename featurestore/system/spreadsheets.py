@@ -15,12 +15,17 @@ from unicodedata import normalize
 from charset_normalizer import from_bytes
 
 from ..core.errors import FeatureStoreError, NotFoundError, nearest_names
+from .files import written_whole
 
 MAX_TABLE_BYTES = 256 << 20
 _MAX_ROWS_ABOVE_HEADER = 100
 _FORMULA_START = r"[=+\-@\t\r]"
+_UNKNOWN = r"unknown|not (reported|available|applicable)"
+# The bracketed words are those of TCGA's clinical files.
 _MISSING = re.compile(
-    r"|na|n/a|#n/a|nan|null|<na>|-+|\.|\?|unknown|not (reported|available|applicable)|\[.*\]", re.I
+    rf"|na|n/a|#n/a|nan|null|<na>|-+|\.|\?|{_UNKNOWN}"
+    rf"|\[\s*(|na|n/a|{_UNKNOWN}|not (evaluated|submitted)|discrepancy|completed|pending|redacted)\s*\]",
+    re.I,
 )
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I)
 
@@ -117,7 +122,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
             return f"'{cell}"
         return int(cell) if isinstance(cell, bool) else cell
 
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with (
+        written_whole(path, makes_folder=False) as partial,
+        partial.open("w", newline="", encoding="utf-8") as file,
+    ):
         csv.writer(file, lineterminator="\n").writerows(map(shown, row) for row in [header, *rows])
 
 

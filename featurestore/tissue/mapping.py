@@ -12,8 +12,9 @@ from ..core.schema import SlideRecord
 from ..slides.scale import Scale, ScaleOption
 from ..slides.slide import Slide
 from ..system.threads import Threads
-from .masks import TissueMask
+from .masks import MIN_TISSUE, TissueMask
 from .overview import make_thumbnail, read_overview
+from .rule import TISSUE_RULE
 from .user_masks import UserMasks
 
 
@@ -38,7 +39,8 @@ class MappedSlide:
         assert record.mpp and record.mpp_source and record.mask
         scale = Scale(record.mpp, record.mpp_source, record.mpp_y)
         grid = scale.grid(slide.width_px, slide.height_px, recipe)
-        return cls(slide, scale, grid, TissueMask.from_png(record.mask, grid), record.thumbnail)
+        mask = TissueMask.from_png(record.mask, grid, record.min_tissue or MIN_TISSUE)
+        return cls(slide, scale, grid, mask, record.thumbnail)
 
     @property
     def has_tissue(self) -> bool:
@@ -62,6 +64,8 @@ class MappedSlide:
             reader=scan.reader,
             thumbnail=self.thumbnail,
             mask=self.mask.png,
+            tissue_rule=TISSUE_RULE,
+            min_tissue=self.mask.min_tissue,
         )
 
 

@@ -27,6 +27,7 @@ class TissueMask:
 
     pixels: NDArray[np.uint8]
     base_magnification: float
+    min_tissue: float = MIN_TISSUE
 
     @classmethod
     def find(cls, overview: Overview, slide: Slide, grid: SlideGrid, given: UserMasks) -> Self:
@@ -49,9 +50,9 @@ class TissueMask:
         return cls(pixels, grid.base_magnification)
 
     @classmethod
-    def from_png(cls, png: bytes, grid: SlideGrid) -> Self:
+    def from_png(cls, png: bytes, grid: SlideGrid, min_tissue: float = MIN_TISSUE) -> Self:
         pixels = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_GRAYSCALE)
-        return cls(np.asarray(pixels, np.uint8), grid.base_magnification)
+        return cls(np.asarray(pixels, np.uint8), grid.base_magnification, min_tissue)
 
     @cached_property
     def png(self) -> bytes:
@@ -59,7 +60,7 @@ class TissueMask:
 
     def keys(self, magnification: float) -> Keys:
         """Base patches with enough tissue, or all their ancestors or descendants, in Z-order."""
-        kept = np.argwhere(self._base_counts[..., 0] >= MIN_TISSUE * MASK_PX_PER_PATCH**2)[:, ::-1]
+        kept = np.argwhere(self._base_counts[..., 0] >= self.min_tissue * MASK_PX_PER_PATCH**2)[:, ::-1]
         finer_by = octaves(self.base_magnification, magnification)
         return z_sorted(child_keys(kept, finer_by) if finer_by >= 0 else kept >> -finer_by)
 

@@ -1,5 +1,6 @@
 """Users' own masks and regions: GeoJSON from QuPath, ASAP's XML, or an image."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 import shapely
 import tifffile
 from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64
 
 from ..core.errors import SlideError
 from ..slides.picture_scan import load_picture
@@ -37,11 +38,11 @@ class UserMasks:
     mask: Path | None = None
     region: Path | None = None
 
-    def fingerprint(self) -> str | None:
-        given = {kind: path for kind, path in vars(self).items() if path}
-        return (
-            " ".join(f"{kind}:{xxh3_64_hexdigest(path.read_bytes())}" for kind, path in given.items()) or None
-        )
+
+def stored_name(path: Path) -> str:
+    """The name of the store's copy of a mask or region: a hash of its bytes, and its extension."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_64).hexdigest() + path.suffix.lower()
 
 
 def draw_user_mask(

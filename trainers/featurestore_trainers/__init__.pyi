@@ -1,14 +1,14 @@
+from .cohort.cases import Case as Case
 from .cohort.cases import LabelColumns as LabelColumns
 from .cohort.cases import Labels as Labels
-from .cohort.cases import Patient as Patient
 from .cohort.folds import Fold as Fold
 from .cohort.folds import make_folds as make_folds
-from .cohort.folds import read_splits as read_splits
 from .cohort.labels import read_labels as read_labels
 from .cohort.matching import Cohort as Cohort
 from .cohort.matching import SlideRule as SlideRule
 from .cohort.matching import match_cohort as match_cohort
 from .cohort.slide_labels import label_slides as label_slides
+from .cohort.splits import read_splits as read_splits
 from .data.groups import Groups as Groups
 from .data.groups import group_patches as group_patches
 from .data.loaders import BagDataset as BagDataset
@@ -27,5 +27,6 @@ from .runs.comparison import standings_table as standings_table
 from .runs.comparison import write_comparison as write_comparison
 from .runs.folder import Run as Run
 from .runs.prediction import predict as predict
+from .runs.sharing import open_model as open_model
 from .runs.train import train as train
 from .tasks.metrics import describe_metrics as describe_metrics

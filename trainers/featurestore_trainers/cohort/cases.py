@@ -1,8 +1,9 @@
 """What is asked of a label table, and what comes of it."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from featurestore import UsageError, barcode_patient, write_csv
@@ -12,7 +13,12 @@ SLIDE_SEPARATOR = "|"
 
 @dataclass(frozen=True)
 class LabelColumns:
-    """Which columns to read. Survival needs none of them in a GDC, cBioPortal or TCGA-CDR file."""
+    """Which columns to read. Survival needs none of them in a GDC, cBioPortal or TCGA-CDR file.
+
+    `by` is what gets one prediction, `patient` or `slide`; by default the labels decide. Where no patients
+    are given, `patient_pattern` finds them in the slides' ids, or `slides_are_patients` says that none has
+    two.
+    """
 
     target: str | None = None
     time: str | None = None
@@ -23,6 +29,9 @@ class LabelColumns:
     slide: str | None = None
     where: tuple[str, ...] = ()
     group_by: str | None = None
+    by: str | None = None
+    patient_pattern: str | None = None
+    slides_are_patients: bool = False
 
     def __post_init__(self) -> None:
         survival_columns = self.time or self.event or self.censored
@@ -33,11 +42,23 @@ class LabelColumns:
                 "Survival needs --time and one of --event (1 means the event happened) or --censored "
                 "(1 means it was not seen)."
             )
+        if self.by not in (None, "patient", "slide"):
+            raise UsageError(f"--by is patient or slide, not {self.by!r}.")
+        try:
+            if self.patient_pattern is not None and re.compile(self.patient_pattern).groups != 1:
+                raise re.error("put the patient's part in one pair of brackets, as in '(.+)_'")
+        except re.error as error:
+            raise UsageError(f"--patient-pattern is a regular expression: {error}.") from None
 
 
 @dataclass(frozen=True)
-class Patient:
-    """`label` for classification; `time` and `event` for survival."""
+class Case:
+    """What gets one label and one prediction: usually a patient, sometimes a slide.
+
+    It has a `label` for classification, or a `time` and an `event` for survival. `patient` is None for a
+    slide whose patient is unknown. Cases that share a `unit` have a patient, a group or a copy of a slide in
+    common, and never lie on two sides of a fold.
+    """
 
     id: str
     slides: tuple[str, ...] = ()
@@ -45,61 +66,99 @@ class Patient:
     time: float | None = None
     event: bool | None = None
     group: str | None = None
+    patient: str | None = None
+    unit: str | None = None
 
     @property
     def stratum(self) -> str:
         return self.label or ("event" if self.event else "censored")
 
+    @property
+    def unit_name(self) -> str:
+        return self.unit or self.group or self.patient or self.id
+
+    @property
+    def known_patient(self) -> str | None:
+        """Runs of format 1 have no `patient`, but name a case after its patient unless that was unknown."""
+        return self.patient or (None if self.id.removeprefix("slide/") in self.slides else self.id)
+
+    def names(self, by_slide: bool) -> dict[str, str]:
+        """The columns that say whose row this is in a CSV file."""
+        return {"patient": self.patient or self.id, **({"slide": self.id} if by_slide else {})}
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """A sign that slides of unknown patients share them. Each of `groups` may be one patient's cases."""
+
+    evidence: str
+    remedy: str
+    groups: list[list[str]]
+
 
 @dataclass(frozen=True)
 class Labels:
-    """`left_out` maps each reason to its patients. `events_in_table` counts before anyone is left out."""
+    """`patients` has one case a patient, or one a slide if `by_slide`.
+
+    `left_out` maps each reason to its cases, and `slides_left_out` to slides. `events_in_table` counts before
+    anyone is left out. `private_conditions` are those of --where that name patients or slides.
+    """
 
     understood: str
     is_survival: bool
-    patients: list[Patient]
+    patients: list[Case]
     left_out: dict[str, list[str]]
     patients_in_table: int
     events_in_table: int
+    by_slide: bool = False
+    slides_left_out: dict[str, list[str]] = field(default_factory=dict)
+    suspicions: list[Suspicion] = field(default_factory=list)
+    private_conditions: tuple[str, ...] = ()
+
+    @property
+    def noun(self) -> str:
+        return "slides" if self.by_slide else "patients"
 
     def describe(self) -> list[str]:
         events = f", {self.events_in_table} with an event" if self.is_survival else ""
         return [
             f"Read     {self.understood}",
             f"Table    {self.patients_in_table} patients{events}",
-            *describe_left_out(self.left_out, "patients"),
+            *describe_left_out(self.left_out, self.noun),
         ]
 
-    def describe_kept(self) -> str:
-        return f"Kept     {len(self.patients)} patients ({describe_strata(self.patients)})"
+    def describe_kept(self) -> list[str]:
+        doubts = [f"Doubt    {each.evidence}. `fs train` will ask" for each in self.suspicions[:1]]
+        return [f"Kept     {len(self.patients)} {self.noun} ({describe_strata(self.patients)})", *doubts]
 
     def write(self, path: Path) -> None:
-        """One row a patient, with `slides` only where their names do not give the patient."""
+        """One row a case, with `slides` unless their barcodes give the patient."""
         columns = ["time", "event"] if self.is_survival else ["label"]
-        needs_slides = any((barcode_patient(s) or s) != p.id for p in self.patients for s in p.slides)
-        write_csv(
-            path,
-            ["patient", *columns, *["slides"] * needs_slides],
-            (
-                [
-                    p.id,
-                    *(getattr(p, column) for column in columns),
-                    *[SLIDE_SEPARATOR.join(p.slides)] * needs_slides,
-                ]
-                for p in self.patients
-            ),
-        )
+        rows = [
+            [
+                case.patient or case.id,
+                *(getattr(case, name) for name in columns),
+                SLIDE_SEPARATOR.join(case.slides),
+            ]
+            for case in self.patients
+        ]
+        needs_slides = any(barcode_patient(s) != case.id for case in self.patients for s in case.slides)
+        end = None if needs_slides else -1
+        write_csv(path, ["patient", *columns, "slides"][:end], (row[:end] for row in rows))
 
 
 def describe_left_out(left_out: Mapping[str, Collection[str]], what: str) -> list[str]:
     return [
-        f"Left out {len(ids)} {what if len(ids) > 1 else what[:-1]}: {reason} "
-        f"({', '.join(sorted(ids)[:3])}{', ...' * (len(ids) > 3)})"
+        f"Left out {len(ids)} {what if len(ids) > 1 else what[:-1]}: {reason} ({some_of(ids)})"
         for reason, ids in left_out.items()
         if ids
     ]
 
 
-def describe_strata(patients: Sequence[Patient]) -> str:
-    counts = sorted(Counter(patient.stratum for patient in patients).items())
+def some_of(ids: Collection[str]) -> str:
+    return ", ".join(sorted(ids)[:3]) + (", ..." if len(ids) > 3 else "")
+
+
+def describe_strata(cases: Sequence[Case]) -> str:
+    counts = sorted(Counter(case.stratum for case in cases).items())
     return ", ".join(f"{stratum}: {count}" for stratum, count in counts[:20]) + ", ..." * (len(counts) > 20)

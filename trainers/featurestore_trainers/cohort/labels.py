@@ -1,30 +1,24 @@
-"""From a table's rows to one label a patient."""
+"""From a table's rows to one label a case."""
 
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from featurestore import (
-    FeatureStoreError,
-    Sheet,
-    barcode_patient,
-    barcode_site,
-    loose_id,
-    plain_name,
-    read_sheet,
-    slide_id,
-)
+from featurestore import FeatureStoreError, Roster, Sheet
 
-from .cases import SLIDE_SEPARATOR, LabelColumns, Labels, Patient
-from .conditions import parse_condition, rows_meeting
-from .sources import GDC_PATIENT_COLUMNS, read_outcomes, secondary_diagnoses
+from .cases import Case, LabelColumns, Labels, some_of
+from .conditions import EVERY_ROW, parse_condition, rows_meeting
+from .rows import IdColumns, Row, identify_rows, open_table
+from .sites import read_groups
+from .sources import read_outcomes, secondary_diagnoses
+from .suspicion import suspect_shared_patients
 from .values import read_classes
 
-_PATIENT_COLUMNS = (*GDC_PATIENT_COLUMNS, "bcr_patient_barcode", "patient_id", "patient", "case_id", "case")
-_SLIDE_COLUMNS = ("slide_id", "slide", "slides", "slide_name", "filename", "file", "wsi", "image_id", "image")
-_EITHER_COLUMNS = ("id", "sample_id", "sample", "barcode")
+if TYPE_CHECKING:
+    from featurestore import Store
 
 Value = TypeVar("Value")
 
@@ -32,153 +26,185 @@ Value = TypeVar("Value")
 def read_labels(
     path: str | os.PathLike[str],
     columns: LabelColumns | None = None,
-    patients: Mapping[str, str] | None = None,
+    patients: "Store | Roster | Mapping[str, str] | None" = None,
+    *,
+    is_strict: bool = True,
 ) -> Labels:
     """Read CSV, TSV, zipped or gzipped text, Parquet or a workbook, keyed by slide or by patient.
 
-    `patients` gives slides their patients where the table does not, as `store.patients` does.
+    Give a store as `patients`, and the table's names are matched to its slides and their patients. A mapping
+    from slides to patients only fills in patients. Unless `is_strict`, conditions may name absent values.
     """
-    known = {loose_id(slide): patient for slide, patient in (patients or {}).items()}
     columns = columns or LabelColumns()
     sheet = open_table(Path(path), columns)
-    keyed_by, ids, slides = identify_rows(sheet, columns, known)
-    blank: list[None] = [None] * len(ids)
-    outcomes = None if columns.target else read_outcomes(sheet, columns, ids)
+    roster = patients if isinstance(patients, Roster) else getattr(patients, "roster", None)
+    ids, rows = identify_rows(sheet, columns, roster)
+    if isinstance(patients, Mapping):
+        rows = _with_patients(rows, Roster(patients, patients))
+    names = [row.name for row in rows]
+    blank: list[None] = [None] * len(rows)
+    outcomes = None if columns.target else read_outcomes(sheet, columns, names)
     classes = read_classes(sheet, sheet.column(columns.target)) if columns.target else blank
-    groups = _read_groups(sheet, columns.group_by, ids) if columns.group_by else blank
-    conditions = {condition: rows_meeting(sheet, condition) for condition in columns.where}
-    secondary = secondary_diagnoses(sheet, ids)
+    groups = read_groups(sheet, columns.group_by, names) if columns.group_by else blank
+    conditions = {c: rows_meeting(sheet, c, names, is_strict) for c in columns.where if c != EVERY_ROW}
+    unmet = [
+        next((f"not {c}" for c, met in conditions.items() if not met[n]), None) for n in range(len(rows))
+    ]
 
-    rows_of: dict[str, list[int]] = defaultdict(list)
+    by_owner: dict[tuple[str, str], list[int]] = defaultdict(list)
     left_out: dict[str, list[str]] = defaultdict(list)
-    for row, patient_id in enumerate(ids):
-        if not patient_id:
-            left_out["no id"].append(f"row {sheet.rows[row][0]}")
-        elif row not in secondary:
-            rows_of[patient_id].append(row)
+    slide_reasons: dict[str, str] = {}
+    secondary = secondary_diagnoses(sheet, names)
+    for number, row in enumerate(rows):
+        if row.owner is None:
+            left_out["no id"].append(f"row {sheet.rows[number][0]}")
+            slide_reasons |= dict.fromkeys(row.slides, "its row names no patient")
+        elif number not in secondary:
+            by_owner[row.owner].append(number)
+            slide_reasons |= dict.fromkeys(row.slides if unmet[number] else (), unmet[number] or "")
+    mixed = [
+        name
+        for (_, name), own in by_owner.items()
+        if len({classes[n] for n in own if rows[n].named and not unmet[n]} - {None}) > 1
+    ]
+    by_slide = columns.by == "slide" or (columns.by is None and bool(mixed))
 
-    kept = []
-    for patient_id, rows in sorted(rows_of.items()):
-        reason = None
-        for condition, met in conditions.items():
-            rows = [row for row in rows if met[row]]
-            reason = reason or (None if rows else f"not {condition}")
-        patient = Patient(
-            patient_id,
-            tuple(dict.fromkeys(slide for row in rows for slide in slides[row])),
-            _agreed(sheet, patient_id, rows, classes),
-            _agreed(sheet, patient_id, rows, outcomes.times if outcomes else blank),
-            _agreed(sheet, patient_id, rows, outcomes.events if outcomes else blank),
-            _agreed(sheet, patient_id, rows, groups),
+    kept, rows_of = [], {}
+    for case, listed in _cases(rows, by_owner, by_slide):
+        own = [number for number in listed if not unmet[number]]
+        case = replace(
+            case,
+            slides=case.slides or tuple(dict.fromkeys(s for n in own for s in rows[n].slides)),
+            label=_agreed(sheet, case.id, own, classes),
+            time=_agreed(sheet, case.id, own, outcomes.times if outcomes else blank),
+            event=_agreed(sheet, case.id, own, outcomes.events if outcomes else blank),
+            group=_agreed(sheet, case.id, own, groups),
         )
-        excluded = outcomes and next(
-            (outcomes.excluded[row] for row in rows if row in outcomes.excluded), None
-        )
-        if reason := reason or excluded or _what_is_lacking(patient, columns):
-            left_out[reason].append(patient_id)
+        excluded = outcomes and next((outcomes.excluded[n] for n in own if n in outcomes.excluded), None)
+        reason = (excluded or _what_is_lacking(case, columns)) if own else unmet[listed[0]]
+        if not reason and roster and not set(case.slides) & roster.slides.keys():
+            reason = "no slide in the set"
+        if reason:
+            left_out[reason].append(case.id)
+            slide_reasons |= dict.fromkeys(case.slides, reason)
         else:
-            kept.append(patient)
-    understood = (
+            kept.append(case)
+            rows_of[case.id] = own
+    if outcomes:
+        lacking = [
+            n for own in by_owner.values() for n in own if not unmet[n] and outcomes.events[n] is False
+        ]
+        _refuse_untimed_survivors(sheet, [outcomes.times[n] for n in lacking], [names[n] for n in lacking])
+
+    what = (
         outcomes.understood
         if outcomes
         else f"classes from {sheet.header[sheet.column(columns.target or '')]}"
     )
-    events = sum(any(outcomes.events[row] for row in rows) for rows in rows_of.values()) if outcomes else 0
-    return Labels(f"{understood}; {keyed_by}", bool(outcomes), kept, dict(left_out), len(rows_of), events)
-
-
-def open_table(path: Path, columns: LabelColumns) -> Sheet:
-    given_ids = [name for name in (columns.patient, columns.slide) if name]
-    id_names = set(map(plain_name, given_ids or _PATIENT_COLUMNS + _SLIDE_COLUMNS + _EITHER_COLUMNS))
-    asked = [columns.target, columns.time, columns.event, columns.censored, columns.group_by]
-    wanted = {plain_name(name) for name in asked + [parse_condition(c)[0] for c in columns.where] if name}
-
-    def header_score(names: set[str]) -> int:
-        return 1 + len(names & wanted) if len(names) > 1 and names & id_names else 0
-
-    advice = (
-        f"a column {' or '.join(given_ids)}."
-        if given_ids
-        else "an id column, such as patient, case_id or slide_id. "
-        "Name yours with --patient-column or --slide-column."
-    )
-    sheet = read_sheet(path, header_score, advice)
-    if not sheet.rows:
-        raise FeatureStoreError(f"{path} has a header but no rows.")
-    return sheet
-
-
-def identify_rows(
-    sheet: Sheet, columns: LabelColumns, known: Mapping[str, str]
-) -> tuple[str, list[str], list[list[str]]]:
-    """A description, each row's patient, and each row's slides."""
-    patient = sheet.column(columns.patient) if columns.patient else sheet.find(*_PATIENT_COLUMNS)
-    slide = sheet.column(columns.slide) if columns.slide else sheet.find(*_SLIDE_COLUMNS)
-    if patient is None and slide is None:
-        slide = sheet.find(*_EITHER_COLUMNS)
-    spellings: dict[str, str] = {}
-    owners: dict[str, tuple[str, int]] = {}
-    ids, slides = [], []
-    for row, cells in sheet.rows:
-        listed = [] if slide is None else cells[slide].split(SLIDE_SEPARATOR)
-        names = [table_slide_id(name) for name in listed if name.strip()]
-        name = cells[patient] if patient is not None else ""
-        name = name or next((known[each] for each in map(loose_id, names) if each in known), "")
-        # Under a patient column, a blank may be a merged cell, and guessing could split a patient.
-        if names and not name and (patient is None or barcode_patient(names[0])):
-            name = names[0]
-        name = barcode_patient(name) or table_slide_id(name)
-        ids.append(spellings.setdefault(name.casefold(), name))
-        slides.append([each for each in names if each.upper() != barcode_patient(each)])
-        for each in slides[-1] if name else ():
-            if (owner := owners.setdefault(each.casefold(), (ids[-1], row)))[0] != ids[-1]:
-                raise FeatureStoreError(
-                    f"{sheet.path}: rows {owner[1]} and {row} give the slide {each} to two patients, "
-                    f"{owner[0]} and {ids[-1]}."
-                )
-    keys = {"patients": patient, "slides": slide}
-    return (
-        ", ".join(f"{what} from {sheet.header[c]}" for what, c in keys.items() if c is not None),
-        ids,
-        slides,
+    understood = f"{what}; {ids.describe(sheet)}"
+    if by_slide:
+        cause = f", as the labels differ within {len(mixed)} patients ({some_of(mixed)})" if mixed else ""
+        understood += f"; one prediction a slide{cause}"
+    unknown = [] if columns.slides_are_patients else [case for case in kept if case.patient is None]
+    asked = filter(None, (columns.target, columns.time, columns.event, columns.censored))
+    used = {ids.patient, ids.slide, *map(sheet.find, asked)}
+    return Labels(
+        understood,
+        bool(outcomes),
+        kept,
+        dict(left_out),
+        len(by_owner),
+        sum(any(outcomes.events[n] for n in own) for own in by_owner.values()) if outcomes else 0,
+        by_slide,
+        _slides_left_out(rows, rows_of, kept, slide_reasons, roster),
+        suspect_shared_patients(sheet, rows_of, unknown, used),
+        tuple(text for text in conditions if _picks_individuals(sheet, text, ids)),
     )
 
 
-def table_slide_id(text: str) -> str:
-    """A slide's id from a cell, which may hold a path, or the name of a feature file."""
-    name = text.strip()
-    bare = slide_id(name.removesuffix(".h5").removesuffix(".pt"))
-    return name if bare == name else bare.replace("\\", "/").rpartition("/")[2]
+def _with_patients(rows: list[Row], known: Roster) -> list[Row]:
+    found = known.slides_named(name for row in rows for name in row.named)
+    patients = [[known.patient_of(slide) for name in row.named for slide in found[name]] for row in rows]
+    return [
+        replace(r, patient=r.patient or next(iter(own), None)) for r, own in zip(rows, patients, strict=True)
+    ]
 
 
-def _read_groups(sheet: Sheet, name: str, ids: list[str]) -> Sequence[str | None]:
-    if name.casefold() == "site" and sheet.find(name) is None:
-        sites = list(map(barcode_site, ids))
-        if any(sites):
-            return sites
-    return read_classes(sheet, sheet.column(name))
+def _cases(
+    rows: Sequence[Row], by_owner: Mapping[tuple[str, str], list[int]], by_slide: bool
+) -> list[tuple[Case, list[int]]]:
+    """Each case, as yet without its label, and its rows."""
+    cases = []
+    for (kind, name), own in by_owner.items():
+        patient = name if kind == "patient" else None
+        if by_slide:
+            rows_of = defaultdict(list)
+            for number in own:
+                for slide in rows[number].named or rows[number].slides:
+                    rows_of[slide].append(number)
+            cases += [(Case(slide, (slide,), patient=patient), listed) for slide, listed in rows_of.items()]
+        else:
+            # A slide that stands for its own patient is not the patient who happens to have its id.
+            is_taken = patient is None and ("patient", name) in by_owner
+            cases.append((Case(f"slide/{name}" if is_taken else name, patient=patient), own))
+    return sorted(cases, key=lambda each: each[0].id)
 
 
-def _agreed(sheet: Sheet, patient: str, rows: list[int], values: Sequence[Value | None]) -> Value | None:
+def _agreed(sheet: Sheet, name: str, rows: list[int], values: Sequence[Value | None]) -> Value | None:
     stated = {values[row]: sheet.rows[row][0] for row in reversed(rows) if values[row] is not None}
     if len(stated) > 1:
         listed = " and ".join(
             f"{value} in row {row}" for value, row in sorted(stated.items(), key=lambda s: s[1])
         )
         raise FeatureStoreError(
-            f"{sheet.path}: the rows of {patient} disagree: {listed}. Correct them, or use --where."
+            f"{sheet.path}: the rows of {name} disagree: {listed}. Correct them, or use --where. If they are "
+            "about different slides, give --slide-column and --by slide."
         )
     return next(iter(stated), None)
 
 
-def _what_is_lacking(patient: Patient, columns: LabelColumns) -> str | None:
+def _what_is_lacking(case: Case, columns: LabelColumns) -> str | None:
     if columns.target:
-        if patient.label is None:
+        if case.label is None:
             return "no label"
-    elif patient.event is None:
+    elif case.event is None:
         return "no status"
-    elif patient.time is None:
+    elif case.time is None:
         return "no time"
-    elif patient.time < 0:
+    elif case.time < 0:
         return "negative time"
-    return f"no {columns.group_by}" if columns.group_by and patient.group is None else None
+    return f"no {columns.group_by}" if columns.group_by and case.group is None else None
+
+
+def _refuse_untimed_survivors(sheet: Sheet, times: Sequence[float | None], names: Sequence[str]) -> None:
+    """Leaving most of the censored out would give a model, and a c-index, of the dead alone."""
+    untimed = set(names) - {name for name, time in zip(names, times, strict=True) if time is not None}
+    if len(untimed) > max(1, len(set(names)) / 2):
+        raise FeatureStoreError(
+            f"{sheet.path}: {len(untimed)} of the {len(set(names))} censored patients have no time "
+            f"({some_of(untimed)}). The time must be to the event, or else to the last follow-up."
+        )
+
+
+def _slides_left_out(
+    rows: Sequence[Row],
+    rows_of: Mapping[str, list[int]],
+    kept: Sequence[Case],
+    reasons: Mapping[str, str],
+    roster: Roster | None,
+) -> dict[str, list[str]]:
+    if roster is None:
+        return {}
+    left_out = defaultdict(list)
+    for slide in sorted((reasons.keys() & roster.slides.keys()) - {s for case in kept for s in case.slides}):
+        left_out[reasons[slide]].append(slide)
+    named = {name for own in rows_of.values() for number in own for name in rows[number].named}
+    return {**left_out, "in the table, but not in the set": sorted(named - roster.slides.keys())}
+
+
+def _picks_individuals(sheet: Sheet, text: str, ids: IdColumns) -> bool:
+    condition = parse_condition(text)
+    if (column := sheet.find(condition.column)) is None:
+        return False
+    is_varied = len({cells[column] for _, cells in sheet.rows}) > len(sheet.rows) / 5 > 2
+    return column in (ids.patient, ids.slide) or (is_varied and condition.sign[0] not in "<>")

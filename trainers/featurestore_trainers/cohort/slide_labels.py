@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from featurestore import FeatureStoreError, Store, loose_id
+from featurestore import FeatureStoreError, Store
 
-from .cases import LabelColumns, Patient
+from .cases import LabelColumns
 from .conditions import rows_meeting
-from .labels import identify_rows, open_table
-from .matching import SlideRule, match_cohort
+from .rows import identify_rows, open_table
 from .sources import secondary_diagnoses
 from .values import read_classes
 
@@ -30,15 +29,13 @@ def label_slides(
     """Join a table keyed by slide or by patient to a set, and read the columns `names`."""
     columns, names = columns or LabelColumns(), list(names)
     sheet = open_table(Path(path), replace(columns, target=next(iter(names), None)))
-    _, ids, listed = identify_rows(sheet, columns, {loose_id(s): p for s, p in store.patients.items()})
-    # Each row stands as a patient of its own, with its number as the label.
+    _, rows = identify_rows(sheet, columns, store.roster)
+    ids = [row.name for row in rows]
     secondary = secondary_diagnoses(sheet, ids)
-    rows = [
-        Patient(name, tuple(listed[n]), str(n)) for n, name in enumerate(ids) if name and n not in secondary
-    ]
-    matched = match_cohort(rows, store.records, SlideRule(True, True), owners=store.patients).patients
-    pairs = [(slide, int(row.label or 0)) for row in matched for slide in row.slides]
-    conditions = [rows_meeting(sheet, condition) for condition in columns.where]
+    pairs = [(slide, n) for n, row in enumerate(rows) if n not in secondary for slide in row.slides]
+    if not pairs:
+        raise FeatureStoreError(f"No row of {path} names a slide of the set, or its patient.")
+    conditions = [rows_meeting(sheet, condition, ids) for condition in columns.where]
     values: dict[str, dict[str, str]] = {}
     for column in map(sheet.column, names):
         classes, own = read_classes(sheet, column), values.setdefault(sheet.header[column], {})
@@ -50,4 +47,4 @@ def label_slides(
     chosen = sorted({slide for slide, row in pairs if all(met[row] for met in conditions)})
     if not chosen:
         raise FeatureStoreError(f"No slide of the set has {' and '.join(columns.where)} in {path}.")
-    return SlideLabels(chosen, {slide: ids[row] for slide, row in pairs if ids[row] != slide}, values)
+    return SlideLabels(chosen, {slide: name for slide, row in pairs if (name := rows[row].patient)}, values)

@@ -20,7 +20,7 @@ def read_numbers(sheet: Sheet, column: int) -> list[float | None]:
     """The column as a whole decides whether its commas and dots mark decimals or thousands."""
     texts = [
         None
-        if is_missing(cells[column])
+        if _is_no_value(cells[column])
         else re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", cells[column]).replace("\u2212", "-")
         for _, cells in sheet.rows
     ]
@@ -42,6 +42,11 @@ def read_numbers(sheet: Sheet, column: int) -> list[float | None]:
     return [
         None if text is None else number(row, text) for (row, _), text in zip(sheet.rows, texts, strict=True)
     ]
+
+
+def _is_no_value(text: str) -> bool:
+    """Where a number or an event should be, anything in square brackets is a remark in its place."""
+    return is_missing(text) or re.fullmatch(r"\[[^\d]*\]", text) is not None
 
 
 def _decimal_mark(sheet: Sheet, column: int, numbered: list[tuple[int, str]]) -> str:
@@ -73,7 +78,7 @@ def _decimal_mark(sheet: Sheet, column: int, numbered: list[tuple[int, str]]) ->
 
 def read_events(sheet: Sheet, column: int, marks_censoring: bool = False) -> list[bool | None]:
     def event(row: int, text: str) -> bool | None:
-        if is_missing(text):
+        if _is_no_value(text):
             return None
         word = plain_name(re.sub(r"^[01]\s*:", "", text))
         if word in _OUTCOMES:
@@ -100,9 +105,21 @@ def class_key(text: str) -> str:
     )
 
 
+def read_texts(sheet: Sheet, column: int) -> list[str | None]:
+    """None where a value is missing. A dash is a grade in a column of `-`, `+` and `++`."""
+    texts = [cells[column] for _, cells in sheet.rows]
+    kinds = {text.casefold() for text in texts}
+    has_plus = any(re.fullmatch(r"\++|\+/-|±", kind) for kind in kinds)
+    is_scored_from_one = "1+" in kinds and not kinds & {"0", "0+", "neg", "negative"}
+    grades = {"-"} if has_plus or is_scored_from_one else set()
+    if {"-", "++"} <= kinds:
+        grades.add("--")
+    return [None if is_missing(text) and text not in grades else text for text in texts]
+
+
 def read_classes(sheet: Sheet, column: int) -> list[str | None]:
     """Each class under its commonest spelling."""
-    texts = [None if is_missing(cells[column]) else cells[column] for _, cells in sheet.rows]
+    texts = read_texts(sheet, column)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for text in filter(None, texts):
         spellings[class_key(text)][text if as_number(text) is None else class_key(text)] += 1

@@ -15,7 +15,7 @@ from featurestore import PatchSource, child_keys, octaves
 
 from .segments import Segments
 
-Case = str | Sequence[str]
+Slides = str | Sequence[str]
 _TENSORS = ("features", "uv", "slide", "case")
 
 
@@ -81,7 +81,7 @@ class Pyramid:
     fetch_seconds: float = 0.0
 
     @staticmethod
-    def load(source: PatchSource, case: Case, magnification: float, views: Sequence[int] = ()) -> "Pyramid":
+    def load(source: PatchSource, case: Slides, magnification: float, views: Sequence[int] = ()) -> "Pyramid":
         """`views` has one for each of the case's slides. The default is the plain one."""
         slides = (case,) if isinstance(case, str) else tuple(case)
         nothing = torch.empty(0, dtype=torch.int64)
@@ -171,7 +171,7 @@ class PyramidDataset(Dataset[tuple[Pyramid, int]]):
     """
 
     def __init__(
-        self, source: PatchSource, cases: Sequence[Case], magnification: float, augment: bool = False
+        self, source: PatchSource, cases: Sequence[Slides], magnification: float, augment: bool = False
     ) -> None:
         self.source, self.magnification = source, magnification
         self.cases = [(case,) if isinstance(case, str) else tuple(case) for case in cases]

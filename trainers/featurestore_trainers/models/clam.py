@@ -15,7 +15,7 @@ _EXTREME_PATCHES = 8
 
 class ClamOptions(Settings):
     instance_weight: float = Field(default=0.3, ge=0, le=1, description="The instance loss's share")
-    subtyping: bool = Field(default=True, description="Top patches also count against the other classes")
+    subtyping: bool = Field(default=False, description="Top patches count against the other classes too")
 
 
 class ClamSb(Model):

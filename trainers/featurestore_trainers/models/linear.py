@@ -7,14 +7,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..cohort.cases import Patient
-from ..cohort.folds import stratified_splits
+from ..cohort.cases import Case
+from ..cohort.folds import inner_splits
 from ..tasks.metrics import main_metric
 from ..tasks.objectives import Classification
 from .pooling import MeanPooling
 from .schedules import Settings
 
-_PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
+_PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
 _INNER_FOLDS = 5
 _PENALTY_FOR_FEW_PATIENTS = 30.0
 
@@ -31,29 +31,37 @@ class LinearOnMeans(MeanPooling):
     Options = LinearOptions
 
     @torch.no_grad()
-    def solve(self, means: Tensor, patients: Sequence[Patient], seed: int) -> None:
-        """Minimise the summed loss plus penalty/2 × |w|². By default, inner folds choose the penalty."""
+    def solve(self, means: Tensor, patients: Sequence[Case], seed: int) -> float:
+        """Minimise the summed loss plus penalty/2 × |w|², and return the penalty used."""
         self.standardize(self.magnifications[0], means)
         features = (means * self.feature_scale.cpu() + self.feature_shift.cpu()).double().numpy()
         penalty = self.options.penalty or self._choose_penalty(features, patients, seed)
         weights, biases = self._regress(features, patients, penalty)
         self.head.weight.copy_(torch.from_numpy(weights))
         self.head.bias.copy_(torch.from_numpy(biases))
+        return float(penalty)
 
-    def _choose_penalty(self, features: np.ndarray, patients: Sequence[Patient], seed: int) -> float:
-        if np.unique([patient.stratum for patient in patients], return_counts=True)[1].min() < _INNER_FOLDS:
+    def _choose_penalty(self, features: np.ndarray, patients: Sequence[Case], seed: int) -> float:
+        is_survival = not isinstance(self.objective, Classification)
+        splits = inner_splits(patients, _INNER_FOLDS, seed)
+        if not splits or (is_survival and sum(bool(patient.event) for patient in patients) < _INNER_FOLDS):
             return _PENALTY_FOR_FEW_PATIENTS
-        classes = self.objective.classes if isinstance(self.objective, Classification) else ()
-        totals = np.zeros(len(_PENALTIES))
-        for fitting, held_out in stratified_splits(patients, _INNER_FOLDS, seed, grouped=False):
+        costs = np.zeros(len(_PENALTIES))
+        for fitting, held_out in splits:
             for number, penalty in enumerate(_PENALTIES):
                 weights, biases = self._regress(features[fitting], [patients[i] for i in fitting], penalty)
-                scores = self.objective.scores(torch.from_numpy(features[held_out] @ weights.T + biases))
-                totals[number] += main_metric([patients[i] for i in held_out], scores.numpy(), classes) or 0
-        return _PENALTIES[int(totals.argmax())]
+                logits = torch.from_numpy(features[held_out] @ weights.T + biases)
+                costs[number] += self._cost(logits, [patients[i] for i in held_out])
+        return _PENALTIES[int(costs.argmin())]
+
+    def _cost(self, logits: Tensor, patients: Sequence[Case]) -> float:
+        """For classes it is the log loss, since AUC is blind to whether probabilities mean anything."""
+        if isinstance(self.objective, Classification):
+            return len(patients) * float(self.objective.loss(logits, self.objective.targets(patients)))
+        return -(main_metric(patients, self.objective.scores(logits).numpy(), ()) or 0)
 
     def _regress(
-        self, features: np.ndarray, patients: Sequence[Patient], penalty: float
+        self, features: np.ndarray, patients: Sequence[Case], penalty: float
     ) -> tuple[np.ndarray, np.ndarray]:
         targets, outputs = self.objective.targets(patients).numpy(), self.objective.outputs
         if not isinstance(self.objective, Classification):
@@ -73,7 +81,7 @@ class LinearOnMeans(MeanPooling):
         return weights, biases
 
 
-def _ridge_cox(features: np.ndarray, patients: Sequence[Patient], penalty: float) -> np.ndarray:
+def _ridge_cox(features: np.ndarray, patients: Sequence[Case], penalty: float) -> np.ndarray:
     """Breslow's partial likelihood."""
     times = np.array([patient.time for patient in patients], float)
     order = np.argsort(-times, kind="stable")

@@ -22,7 +22,9 @@ class PathsOptions(Settings):
     context: Literal["both", "hierarchical", "slide-level", "neither"] = Field(
         default="both", description="both, hierarchical, slide-level or neither"
     )
-    selection: Literal["learned", "random"] = Field(default="learned", description="learned or random")
+    selection: Literal["learned", "random"] = Field(
+        default="learned", description="learned, or random at inference"
+    )
 
 
 class Context(NamedTuple):
@@ -162,8 +164,8 @@ class Paths(Model):
             if finer is None:
                 path.append((bags, None))
                 break
-            if first.options.selection == "random":
-                logits = torch.rand_like(logits) if first.training else _scrambled(bags, depth)
+            if first.options.selection == "random" and not first.training:
+                logits = _scrambled(bags, depth)
             chosen = bags.segments.top(logits, first.options.top_k)
             path.append((bags, chosen))
             bags, ancestor = pyramid.below(bags, chosen, finer, restart=True)

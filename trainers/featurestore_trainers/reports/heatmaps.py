@@ -3,6 +3,7 @@
 import io
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,24 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
 
-from featurestore import FeatureStoreError, SlideRecord, Store
-from featurestore.reports import SlideCanvas, literal
+from featurestore import FeatureStoreError, SlideRecord, Store, write_json, z_order
+from featurestore.reports import SlideCanvas, literal, save_figure
 
 from ..models.base import Output
+from ..runs.ensemble import Ensemble
 from ..runs.folder import Run
-from ..runs.prediction import Ensemble
+from ..runs.predictor import Predictor
 
 _COLOURS = colormaps["RdYlBu_r"]
 _OPACITY = 0.6
 # A few extreme patches must not leave all the others one colour.
 _TOP_QUANTILE = 0.995
 _HEAT_FLOOR = 1e-4
+MAX_DETECTIONS = 50_000
+
+
+class UnplacedError(FeatureStoreError):
+    """The features have no coordinates, so nothing can be drawn of them."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,23 @@ class LevelAttention:
         """(n, 5, 2): each patch's closed ring in level-0 pixels."""
         return np.asarray(
             self.xy[:, None] + self.size_px * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+        )
+
+    def in_blocks(self, limit: int) -> "LevelAttention":
+        """As at most `limit` squares of 2 × 2 patches, or 4 × 4 and so on."""
+        side = 1
+        while len(np.unique(z_order(self.uv // side))) > limit:
+            side *= 2
+        if side == 1:
+            return self
+        _, first, block = np.unique(z_order(self.uv // side), return_index=True, return_inverse=True)
+        return replace(
+            self,
+            uv=self.uv[first] // side,
+            xy=self.xy[first] - self.uv[first] % side * self.size_px,
+            size_px=self.size_px * side,
+            weights=np.bincount(block, self.weights) / np.bincount(block),
+            selected=np.bincount(block, self.selected) > 0,
         )
 
 
@@ -66,7 +90,11 @@ class SlideAttention:
         return _scaled(totals)
 
     def geojson(self) -> dict[str, Any]:
-        """One detection a patch, in level-0 pixels from the scanned area's corner, as QuPath counts."""
+        """One detection a patch, in level-0 pixels from the scanned area's corner, as QuPath counts.
+
+        Past `MAX_DETECTIONS`, each is a block of patches with their mean weight.
+        """
+        coarse = replace(self, levels=[level.in_blocks(MAX_DETECTIONS) for level in self.levels])
         features = [
             {
                 "type": "Feature",
@@ -82,7 +110,7 @@ class SlideAttention:
                     },
                 },
             }
-            for level, heats in zip(self.levels, self.heat(), strict=True)
+            for level, heats in zip(coarse.levels, coarse.heat(), strict=True)
             for ring, weight, heat, chosen in zip(
                 (level.outlines - (self.record.bounds_px[:2] or 0)).tolist(),
                 level.weights.tolist(),
@@ -92,6 +120,17 @@ class SlideAttention:
             )
         ]
         return {"type": "FeatureCollection", "features": features}
+
+    def write(self, picture: Path) -> None:
+        """The figure, and the GeoJSON beside it. Only an earlier heatmap's is replaced, never an outline."""
+        if (detections := picture.with_suffix(".geojson")).is_file():
+            with detections.open("rb") as file:
+                if b'"measurements": {"attention"' not in file.read(2000):
+                    raise FeatureStoreError(
+                        f"{detections} is not a heatmap's, and would be replaced. Choose another -o."
+                    )
+        write_json(detections, self.geojson(), indent=None)
+        save_figure(self.figure(), picture)
 
     def top_keys(self, count: int) -> list[tuple[float, int, int]]:
         """The patches of the finest level that the model weighed most."""
@@ -163,17 +202,24 @@ class SlideAttention:
 
 
 def slide_attention(
-    run: Run, store: Store, slide: str, fold: int | None = None, device: str = "auto"
+    run: Predictor,
+    store: Store,
+    slide: str,
+    fold: int | None = None,
+    device: str = "auto",
+    max_patches: int | None = None,
 ) -> SlideAttention:
     """By default from the fold that held the slide out, or else from all folds."""
     store = run.as_trained(store)
     stored_levels = store.magnifications(slide)
     if not set(run.settings.magnifications) & set(stored_levels):
         store.keys(slide, run.settings.magnifications[0])  # Raises, listing the levels that the slide has.
-    owner = next((patient.id for patient in run.settings.patients if slide in patient.slides), None)
-    held_out_by = [number for number, each in enumerate(run.settings.folds) if owner in each.test]
+    held_out_by = []
+    if isinstance(run, Run) and run.knows(record := store.record(slide)):
+        owner = run.case_of_slide[record.slide].id
+        held_out_by = [number for number, each in enumerate(run.settings.folds) if owner in each.test]
     fold = next(iter(held_out_by), None) if fold is None else fold
-    attention = attention_of(Ensemble(run, fold, device), store, store.record(slide))
+    attention = attention_of(Ensemble(run, fold, device, max_patches), store, store.record(slide))
     scores, classes = attention.scores, run.settings.classes
     called = (
         f"{classes[int(scores.argmax())]} (p = {scores.max():.2f})" if classes else f"risk {scores[0]:.2f}"
@@ -186,7 +232,7 @@ def slide_attention(
 def attention_of(ensemble: Ensemble, store: Store, record: SlideRecord) -> SlideAttention:
     slide = record.slide
     if store.records[slide].base_footprint_px is None:
-        raise FeatureStoreError(
+        raise UnplacedError(
             f"The set {store.name!r} does not place {slide}'s patches in the slide's pixels. Import "
             "files that have coordinates; STAMP's and PATHS's also need --mpp."
         )
@@ -195,19 +241,26 @@ def attention_of(ensemble: Ensemble, store: Store, record: SlideRecord) -> Slide
 
 
 def _mean_attention(store: Store, slide: str, outputs: list[Output]) -> list[LevelAttention]:
-    weights: dict[float, dict[tuple[int, ...], float]] = defaultdict(lambda: defaultdict(float))
-    selected: dict[float, set[tuple[int, ...]]] = defaultdict(set)
-    for seen in (seen for output in outputs for seen in output.attention):
-        keys, level = list(map(tuple, seen.bags.uv.tolist())), seen.bags.magnification
-        for key, weight in zip(keys, seen.weights.tolist(), strict=True):
-            weights[level][key] += weight / len(outputs)
-        selected[level].update(keys[row] for row in ([] if seen.selected is None else seen.selected.tolist()))
+    """Over the patches that any fold saw."""
+    by_level = defaultdict(list)
+    for seen in (seen for output in outputs for seen in output.attention if len(seen.bags)):
+        by_level[seen.bags.magnification].append(seen)
     levels = []
-    for level, by_key in sorted(weights.items()):
-        bag = store.read(slide, level, uv=list(by_key))
-        chosen = np.array([key in selected[level] for key in by_key])
+    for level, every in sorted(by_level.items()):
+        keys = np.concatenate([seen.bags.uv.cpu().numpy() for seen in every])
+        uv, rows = np.unique(keys, axis=0, return_inverse=True)
+        weights = np.bincount(rows, np.concatenate([seen.weights.float().cpu().numpy() for seen in every]))
+        chosen, start = np.zeros(len(uv), bool), 0
+        for seen in every:
+            if seen.selected is not None:
+                chosen[rows[start + seen.selected.cpu().numpy()]] = True
+            start += len(seen.bags)
+        order = np.argsort(z_order(uv))
         size_px = np.rint(store.extent_px(slide, level)).astype(int)
-        levels.append(LevelAttention(level, bag.uv, bag.xy, size_px, np.array(list(by_key.values())), chosen))
+        xy = store.corners_px(slide, level, uv[order])
+        levels.append(
+            LevelAttention(level, uv[order], xy, size_px, weights[order] / len(outputs), chosen[order])
+        )
     return levels
 
 

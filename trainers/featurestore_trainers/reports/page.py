@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from featurestore import FeatureStoreError, Store, format_levels, progress_bar
+from featurestore import FeatureStoreError, NotFoundError, Store, format_levels, progress_bar
 from featurestore.reports import Page, patch_pictures
 
-from ..cohort.cases import Patient, describe_strata
+from ..cohort.cases import Case
 from ..runs.comparison import compare, plot_comparison, standings_table
+from ..runs.ensemble import Ensemble
 from ..runs.folder import Run
-from ..runs.prediction import Ensemble
 from ..runs.results import run_plots
 from ..tasks.metrics import describe_metrics
-from .heatmaps import attention_of
+from .heatmaps import UnplacedError, attention_of
 
 _LISTED_MISTAKES, _TOP_PATCHES, _HEATMAP_PX = 10, 4, 512
 
@@ -27,7 +27,7 @@ _LISTED_MISTAKES, _TOP_PATCHES, _HEATMAP_PX = 10, 4, 512
 class _Case:
     """`error` runs from 0 to 1. It is the chance given to other classes, or the share of pairs misordered."""
 
-    patient: Patient
+    patient: Case
     fold: int
     truth: str
     called: str
@@ -48,7 +48,7 @@ def report_runs(
 ) -> Path:
     """Write index.html. `heatmaps` limits each run's pictures to that many slides, the most wrong first."""
     standings = compare(folders, paired=None)
-    page, sections = Page(out, __package__), []
+    page, sections, lost = Page(out, "runs", __package__), [], None
     for standing in standings:
         run = Run(standing.run)
         settings, cases = run.settings, sorted(_cases(run), key=lambda case: -case.error)
@@ -57,7 +57,8 @@ def report_runs(
             "name": standing.run,
             "headline": describe_metrics(run.metrics),
             "levels": format_levels(settings.magnifications),
-            "cohort": f"{len(settings.patients)} patients ({describe_strata(settings.patients)})",
+            "cohort": f"{len(settings.patients)} {'slides' if settings.by_slide else 'patients'} "
+            "({describe_strata(settings.patients)})",
             "by_fold": ", ".join(
                 "undefined" if each is None else f"{each:.3f}" for each in run.metrics["folds"]
             ),
@@ -67,11 +68,12 @@ def report_runs(
             "note": None,
         }
         try:
-            section["cards"] = _cards(
-                run, run.open_store(store, feature_set), cases, page, heatmaps, device, verbose
-            )
+            if heatmaps != 0:
+                own = _store_of(run, store, feature_set)
+                section["cards"] = _cards(run, own, cases, page, heatmaps, device, verbose)
         except FeatureStoreError as error:
             section["note"] = f"No heatmaps. {error}"
+            lost = lost if isinstance(error, UnplacedError) else error
         sections.append(section)
     headers, rows = standings_table(standings)
     comparison = {
@@ -80,7 +82,17 @@ def report_runs(
         "is_paired": any(standing.difference is not None for standing in standings),
         "plot": page.inline(plot_comparison(standings)),
     }
-    return page.write("runs.html", sections=sections, comparison=comparison)
+    path = page.write("runs.html", sections=sections, comparison=comparison)
+    if lost:
+        raise FeatureStoreError(f"Wrote {path}, but without heatmaps. {lost} --heatmaps 0 needs no store.")
+    return path
+
+
+def _store_of(run: Run, location: str | os.PathLike[str] | None, feature_set: str | None) -> Store:
+    store = run.features_in(run.open_store(location, feature_set))
+    if not any(map(run.knows, store.records.values())):
+        raise NotFoundError(f"{store.name} in {store.location} holds none of the slides of {run.folder}.")
+    return store
 
 
 def _cases(run: Run) -> Iterator[_Case]:
@@ -109,7 +121,12 @@ def _cards(
     run: Run, store: Store, cases: list[_Case], page: Page, limit: int | None, device: str, verbose: bool
 ) -> dict[str, dict[str, Any]]:
     ensemble = cache(lambda fold: Ensemble(run, fold, device))
-    owners = {slide: case for case in cases for slide in case.patient.slides if slide in store.placements}
+    owners = {
+        slide: case
+        for case in cases
+        for slide in case.patient.slides
+        if slide in store.placements and run.knows(store.records[slide])
+    }
     shown, cards = list(owners)[:limit], {}
     records = store.pictured_records(shown)
     for number, record in enumerate(progress_bar("Drawing heatmaps", len(shown), verbose, iterable=records)):

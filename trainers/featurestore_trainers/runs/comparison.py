@@ -10,6 +10,7 @@ from featurestore import FeatureStoreError, write_csv
 
 from ..tasks.metrics import (
     METRIC_NAMES,
+    Scored,
     describe_interval,
     describe_spread,
     percentile_interval,
@@ -54,7 +55,7 @@ def compare(folders: Iterable[str | os.PathLike[str]], paired: bool | None = Tru
                 f"{run.folder} and {best.folder} were tested on different folds or labels, so they cannot be "
                 "paired. Train them in one command or on the same --splits, or give --unpaired."
             )
-    draws = [resampled_means(run.out_of_fold(), run.settings.classes) for run in runs] if paired else []
+    draws = [resampled_means(_on_units_of(best, run), run.settings.classes) for run in runs] if paired else []
     standings = []
     for number, run in enumerate(runs):
         metrics = run.metrics
@@ -131,6 +132,11 @@ def plot_comparison(standings: list[Standing]) -> "Figure":
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(axis="x", alpha=0.3)
     return figure
+
+
+def _on_units_of(best: Run, run: Run) -> list[Scored]:
+    """Two sets can know of different copies, and paired runs must share their resamples."""
+    return [([best.patients[case.id] for case in cases], scores) for cases, scores in run.out_of_fold()]
 
 
 def _tested(run: Run) -> list[set[tuple[object, ...]]]:

@@ -1,81 +1,100 @@
-"""A run's folder. It holds JSON, CSV, safetensors and pictures, so loading it executes nothing."""
+"""A run's folder. It names patients and their outcomes; only its `model/` is for giving away."""
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from featurestore import FeatureStoreError, NotFoundError, PatchFilter, Recipe, Store, list_sets, open_store
+from featurestore import FeatureStoreError, NotFoundError, SlideRecord, Store, list_sets, open_store
 
-from ..cohort.cases import LabelColumns, Patient
+from ..cohort.cases import Case
 from ..cohort.folds import Fold
-from ..cohort.matching import SlideRule
+from .predictor import ModelSettings, Predictor, read_settings
 
 if TYPE_CHECKING:
-    from ..models.base import Model
     from ..tasks.metrics import Scored
+    from ..tasks.objectives import Objective
 
-RUN_FORMAT_VERSION = 1
+
+class SlideContent(BaseModel):
+    """What a slide was when the run began: its features, its levels among the run's, and its file."""
+
+    features: str
+    levels: list[float]
+    fingerprint: str | None
+    size_bytes: int | None
+
+    @classmethod
+    def of(cls, record: SlideRecord, levels: list[float]) -> "SlideContent":
+        return cls(
+            features=record.content,
+            levels=[level for level in levels if level in record.magnifications],
+            fingerprint=record.fingerprint,
+            size_bytes=record.size_bytes if record.fingerprint else None,
+        )
 
 
-class RunSettings(BaseModel):
-    """run.json: all that decides a run's results. `classes` is empty for survival."""
+class RunSettings(ModelSettings):
+    """run.json. The features are known by `contents`, and the four fields of the store only help find them.
 
-    format: int = RUN_FORMAT_VERSION
-    model: str
-    options: dict[str, Any]
+    Format 1 has `fingerprints` in place of `contents`, and does not standardise its risks.
+    """
+
     schedule: dict[str, Any]
-    magnifications: list[float]
     standardize: bool
     seed: int
-    classes: tuple[str, ...]
-    columns: LabelColumns
-    slide_rule: SlideRule
+    draws_views: bool = False
+    private_conditions: tuple[str, ...] = ()
     store: str
+    store_from_run: str | None = None
     feature_set: str
     store_version: int
-    recipe: Recipe
-    patients: list[Patient]
-    fingerprints: list[str]
+    patients: list[Case]
     folds: list[Fold]
-    patch_filter: PatchFilter = PatchFilter()
-    draws_views: bool = False
+    contents: dict[str, SlideContent] = Field(default_factory=dict)
+    fingerprints: list[str] = Field(default_factory=list)
 
 
 class FoldResult(BaseModel):
     """fold-K/result.json, whose presence marks the fold as done. `scores` follow the fold's test patients."""
 
     bin_edges: tuple[float, ...]
+    risk_mean: float = 0.0
+    risk_std: float = 1.0
+    chosen: dict[str, float] = {}
     scores: list[list[float]]
     history: dict[str, list[float]]
 
 
-class Run:
+class Run(Predictor):
+    settings: RunSettings
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        path = self.folder / "run.json"
-        if not path.is_file():
+        if not (path := self.folder / "run.json").is_file():
             inner = sorted(str(found.parent) for found in self.folder.glob("*/run.json"))
             raise NotFoundError(
                 f"{self.folder} is not a run." + (f" It holds {', '.join(inner)}." if inner else "")
             )
-        try:
-            values = json.loads(path.read_bytes())
-            if values["format"] > RUN_FORMAT_VERSION:
-                raise FeatureStoreError(
-                    f"{self.folder} has run format {values['format']}. Upgrade wsi-featurestore."
-                )
-            self.settings = RunSettings.model_validate(values)
-        except (ValueError, LookupError, TypeError) as error:
-            raise FeatureStoreError(f"{path} is damaged: {error}") from error
+        self.settings = read_settings(path, RunSettings)
 
     @cached_property
-    def patients(self) -> dict[str, Patient]:
-        return {patient.id: patient for patient in self.settings.patients}
+    def patients(self) -> dict[str, Case]:
+        return {case.id: case for case in self.settings.patients}
+
+    @cached_property
+    def case_of_slide(self) -> dict[str, Case]:
+        return {slide: case for case in self.settings.patients for slide in case.slides}
+
+    @property
+    def fold_count(self) -> int:
+        return len(self.settings.folds)
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -85,14 +104,26 @@ class Run:
     def fold_folder(self, number: int) -> Path:
         return self.folder / f"fold-{number}"
 
+    def weights_path(self, fold: int) -> Path:
+        return self.fold_folder(fold) / "weights.safetensors"
+
     def fold_result(self, number: int) -> FoldResult:
-        if not 0 <= number < len(self.settings.folds):
-            raise NotFoundError(f"{self.folder} has folds 0 to {len(self.settings.folds) - 1}, not {number}.")
+        self.check_fold(number)
         path = self._finished(self.fold_folder(number) / "result.json")
         try:
             return FoldResult.model_validate_json(path.read_bytes())
         except ValidationError as error:
             raise FeatureStoreError(f"{path} is damaged: {error}") from error
+
+    def objective(self, fold: int) -> "Objective":
+        from ..tasks.objectives import Classification, Survival
+
+        result, settings = self.fold_result(fold), self.settings
+        if settings.classes:
+            return Classification(settings.classes)
+        return Survival(
+            result.bin_edges, settings.schedule["censored_weight"], result.risk_mean, result.risk_std
+        )
 
     def out_of_fold(self) -> list["Scored"]:
         """Each fold's test patients and their scores."""
@@ -104,43 +135,63 @@ class Run:
     def open_store(
         self, location: str | os.PathLike[str] | None = None, feature_set: str | None = None
     ) -> Store:
-        """A set that this run's models can read: by default its own, as it is now."""
-        location = location or self.settings.store
+        """A set that this run's models can read, as it is now: by default the one that it was trained on."""
+        for store in self._likely_sets(location, feature_set):
+            if any(map(self.knows, store.records.values())):
+                return self.as_trained(store)
+        if location is None and feature_set:
+            return super().open_store(self.settings.store, feature_set)
+        if location is None:
+            raise NotFoundError(
+                f"The features of {self.folder} are no longer in {self.settings.store}. Say where they are "
+                "with --store."
+            )
         if feature_set is None and self.settings.feature_set in list_sets(location):
             feature_set = self.settings.feature_set
-        return self.as_trained(open_store(location, feature_set))
+        return super().open_store(location, feature_set)
 
-    def as_trained(self, store: Store) -> Store:
-        """The set under this run's patch filter, provided that it has this run's recipe."""
-        self.settings.recipe.plain.require_same(
-            store.recipe.plain, f"The run {self.folder}", "Embed the slides as it was trained."
+    def knows(self, record: SlideRecord) -> bool:
+        """Whether this is one of the run's slides, by its id and its file or features."""
+        if then := self.settings.contents.get(record.slide):
+            return then.features == record.content or (record.fingerprint or "") == then.fingerprint
+        is_possible = (
+            not (record.fingerprint and self._fingerprints) or record.fingerprint in self._fingerprints
         )
-        bounds = self.settings.patch_filter
-        return store if bounds == PatchFilter() else store.filtered(**vars(bounds))
+        return record.slide in self.case_of_slide and is_possible
 
-    def new_model(self, bin_edges: tuple[float, ...]) -> "Model":
-        from ..models import model_class
-        from ..tasks.objectives import Classification, Survival
+    def changed_slides(self, store: Store) -> list[str]:
+        """The run's slides whose features, at the levels that it reads, are not in this set."""
 
+        def is_unchanged(slide: str) -> bool:
+            if slide not in store.placements:
+                return False
+            if not (then := self.settings.contents.get(slide)):
+                return store.version == self.settings.store_version and self.knows(store.records[slide])
+            now = SlideContent.of(store.records[slide], self.settings.magnifications)
+            return (now.features, now.levels) == (then.features, then.levels)
+
+        return [slide for slide in self.case_of_slide if not is_unchanged(slide)]
+
+    def features_in(self, store: Store) -> Store:
+        """The version of this set that the run began with or, failing that, the one given."""
+        if store.version != self.settings.store_version:
+            with suppress(FeatureStoreError):
+                if not self.changed_slides(first := store.at_version(self.settings.store_version)):
+                    return first
+        return store
+
+    @cached_property
+    def _fingerprints(self) -> set[str]:
+        return set(self.settings.fingerprints)
+
+    def _likely_sets(self, location: str | os.PathLike[str] | None, name: str | None) -> Iterator[Store]:
         settings = self.settings
-        survival = Survival(bin_edges, settings.schedule["censored_weight"])
-        objective = Classification(settings.classes) if settings.classes else survival
-        return model_class(settings.model)(
-            settings.recipe.width, objective, settings.magnifications, **settings.options
-        )
-
-    def load_model(self, fold: int) -> "Model":
-        """One fold's trained model, on the CPU and ready to predict."""
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        model = self.new_model(self.fold_result(fold).bin_edges)
-        path = self.fold_folder(fold) / "weights.safetensors"
-        try:
-            model.load_state_dict(load_file(path))
-        except (SafetensorError, RuntimeError) as error:
-            raise FeatureStoreError(f"{path} is damaged, or belongs to another model: {error}") from error
-        return model.eval()
+        beside = [str(self.folder.resolve() / settings.store_from_run)] if settings.store_from_run else []
+        for place in [os.fspath(location)] if location else [*beside, settings.store, "fs-store"]:
+            with suppress(NotFoundError):
+                for each in [name] if name else sorted(list_sets(place), key=settings.feature_set.__ne__):
+                    if self._can_read(place, each):
+                        yield open_store(place, each)
 
     def _finished(self, path: Path) -> Path:
         if not path.is_file():

@@ -3,42 +3,41 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from featurestore import (
     FeatureStoreError,
     PatchSource,
+    Roster,
     SlideError,
     Store,
-    barcode_patient,
-    choose_device,
-    loose_id,
     progress_bar,
     write_csv,
 )
 
-from ..cohort.cases import SLIDE_SEPARATOR, LabelColumns, Patient, describe_left_out
+from ..cohort.cases import SLIDE_SEPARATOR, Case, LabelColumns, Labels, describe_left_out, some_of
+from ..cohort.conditions import EVERY_ROW
 from ..cohort.labels import read_labels
-from ..cohort.matching import Cohort, match_cohort
+from ..cohort.matching import Cohort, contents_of, match_cohort, unusable_slides
 from ..cohort.values import class_key
-from ..data.loaders import Pyramid
-from ..models.base import Model, Output
 from ..tasks.metrics import summarise
-from ..training.planning import unusable_slides
+from .ensemble import Ensemble
 from .folder import Run
+from .predictor import ModelSettings, Predictor
+from .recognition import Recogniser
 from .results import score_columns
+from .sharing import open_model
 
 
 @dataclass
 class Predictions:
-    """One row a patient. `metrics` covers the labelled patients whom the run never saw."""
+    """One row a case. `metrics` covers the labelled ones that the folds in use never learned from."""
 
     rows: list[dict[str, object]] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
@@ -49,147 +48,167 @@ class Predictions:
         write_csv(path, list(self.rows[0]), (list(row.values()) for row in self.rows))
 
 
-class Ensemble:
-    """The models of a run's folds, or of one."""
-
-    def __init__(self, run: Run, fold: int | None, device: str) -> None:
-        self.device = torch.device(choose_device(device))
-        numbers = range(len(run.settings.folds)) if fold is None else [fold]
-        self.models: list[Model] = [run.load_model(number).to(self.device) for number in numbers]
-
-    @torch.no_grad()
-    def outputs(self, source: PatchSource, slides: Sequence[str]) -> list[Output]:
-        first = self.models[0]
-        pyramid = Pyramid.load(source, slides, first.magnifications[0])
-        if len(first.magnifications) == 1 and not len(pyramid.top):
-            raise SlideError(f"No patch of {', '.join(slides)} passes the run's filter.")
-        return first.ensemble(self.models, pyramid.to(self.device))
-
-    def scores(self, outputs: Sequence[Output]) -> np.ndarray:
-        each = [
-            model.objective.scores(output.logits)[0]
-            for model, output in zip(self.models, outputs, strict=True)
-        ]
-        return torch.stack(each).mean(0).cpu().numpy()
-
-
 def predict(
-    run: Run,
+    run: Predictor | str | os.PathLike[str],
     slides: Store | Iterable[str | os.PathLike[str]],
     labels: str | os.PathLike[str] | None = None,
     columns: LabelColumns | None = None,
     *,
     fold: int | None = None,
+    shares_ids: bool | None = None,
+    max_patches: int | None = None,
     device: str = "auto",
     verbose: bool = True,
     **file_options: Any,
 ) -> Predictions:
-    """Predict for a store, or for slide files and folders. `file_options` are those of `open_slide_files`."""
-    ensemble, settings, result = Ensemble(run, fold, device), run.settings, Predictions()
-    with _opened(run, slides, device, file_options) as (source, fingerprints, unusable):
-        owners = slides.patients if isinstance(slides, Store) else {}
+    """Predict for a store, or for slide files and folders. `file_options` are those of `open_slide_files`.
+
+    `run` is a run or its `model` folder. `shares_ids` says whether equal ids here and in the run mean the
+    same slides and patients; by default their contents decide.
+    """
+    run = run if isinstance(run, Predictor) else open_model(run)
+    ensemble, settings, result = Ensemble(run, fold, device, max_patches), run.settings, Predictions()
+    with _opened(run, slides, device, file_options) as found:
+        known = Recogniser(run, found.roster, found.contents, shares_ids) if isinstance(run, Run) else None
         if labels is None:
-            cohort, report = _unlabelled_cohort(run, fingerprints, unusable, owners), []
-            report += describe_left_out(cohort.slides_left_out, "slides")
+            cohort = _unlabelled_cohort(settings, found, known)
+            report = describe_left_out(cohort.slides_left_out, "slides")
         else:
-            table = read_labels(labels, _columns_like_run(run, columns or LabelColumns()), owners)
-            cohort = match_cohort(table.patients, fingerprints, settings.slide_rule, unusable, owners)
+            table = _read_like_run(labels, run, columns or LabelColumns(), found.roster)
+            cohort = match_cohort(
+                table, found.roster, settings.slide_rule, found.unusable, contents=found.contents
+            )
             cohort = replace(cohort, patients=_in_run_classes(run, cohort.patients, table.is_survival))
             report = table.describe() + cohort.describe()
+            if known is None:
+                report.append(
+                    "Note     A model on its own does not know whom it was trained on, so all are scored"
+                )
+        if known and known.strangers:
+            report.append(
+                f"Note     {len(known.strangers)} slides have ids of the run's but other contents "
+                f"({some_of(known.strangers)}), so equal ids are taken as chance. If not, give --shared-ids"
+            )
         if verbose and report:
             print(*report, sep="\n", file=sys.stderr)
-        patients, scores = [], []
-        with progress_bar("Predicting", len(cohort.patients), verbose) as bar:
-            for patient in cohort.patients:
-                try:
-                    scores.append(ensemble.scores(ensemble.outputs(source, patient.slides)))
-                    patients.append(patient)
-                except SlideError as error:
-                    result.failed[patient.id] = str(error)
-                bar.update()
-        result.embedded_patches = getattr(source, "embedded_patches", 0)
+        cases, scores = [], []
+        for case in progress_bar("Predicting", len(cohort.patients), verbose, iterable=cohort.patients):
+            try:
+                scores.append(ensemble.scores(ensemble.outputs(found.source, case.slides)))
+                cases.append(case)
+            except SlideError as error:
+                result.failed[case.id] = str(error)
+        result.embedded_patches = getattr(found.source, "embedded_patches", 0)
 
-    is_known = _recogniser(run, fingerprints)
-    for patient, values in zip(
-        patients, score_columns(patients, np.array(scores), settings.classes, bool(labels)), strict=True
-    ):
-        joined = SLIDE_SEPARATOR.join(patient.slides)
-        result.rows.append(
-            {"patient": patient.id, **values, "seen_in_training": is_known(patient), "slides": joined}
-        )
-    if labels and (new := [number for number, patient in enumerate(patients) if not is_known(patient)]):
-        result.metrics = summarise([([patients[n] for n in new], np.array(scores)[new])], settings.classes)
+    seen = known.seen(cohort.patients, ensemble.folds) if known else set()
+    values = score_columns(cases, np.array(scores), settings.classes, bool(labels))
+    for case, own in zip(cases, values, strict=True):
+        origin = {
+            "seen_in_training": case.id in seen if known else None,
+            "slides": SLIDE_SEPARATOR.join(case.slides),
+        }
+        result.rows.append({**case.names(cohort.by_slide), **own, **origin})
+    if labels and (new := [number for number, case in enumerate(cases) if case.id not in seen]):
+        result.metrics = summarise([([cases[n] for n in new], np.array(scores)[new])], settings.classes)
     return result
+
+
+@dataclass(frozen=True)
+class _Slides:
+    source: PatchSource
+    roster: Roster
+    contents: Mapping[str, Iterable[str | None]]
+    unusable: Mapping[str, str]
 
 
 @contextmanager
 def _opened(
-    run: Run, slides: Store | Iterable[str | os.PathLike[str]], device: str, file_options: dict[str, Any]
-) -> Iterator[tuple[PatchSource, Mapping[str, str | None], dict[str, str]]]:
-    """The source, every slide with its fingerprint if known, and the slides that cannot be used."""
+    run: Predictor,
+    slides: Store | Iterable[str | os.PathLike[str]],
+    device: str,
+    file_options: dict[str, Any],
+) -> Iterator[_Slides]:
     levels = run.settings.magnifications
     if isinstance(slides, Store):
-        slides = run.as_trained(slides)
-        fingerprints = {slide: record.fingerprint for slide, record in slides.records.items()}
-        yield slides, fingerprints, unusable_slides(slides, [levels])
+        store = run.as_trained(slides)
+        yield _Slides(store, store.roster, contents_of(store.records), unusable_slides(store, [levels]))
         return
-    from featurestore.ingest import open_slide_files
+    from featurestore import open_slide_files
 
+    paths = [slides] if isinstance(slides, str | os.PathLike) else slides
     with open_slide_files(
-        slides,
+        paths,
         run.settings.recipe,
         levels,
         patch_filter=run.settings.patch_filter,
         device=device,
         **file_options,
-    ) as files:
-        yield files, dict.fromkeys(files.paths), {}
+    ) as opened:
+        files, contents = opened.files, {}
+        if isinstance(run, Run):
+            # Reading a whole file takes longer than PATHS does, so only those of a known size are read.
+            sizes = {then.size_bytes for then in run.settings.contents.values()}
+            doubtful = [
+                slide
+                for slide, file in files.items()
+                if run.settings.fingerprints or file.size_bytes in sizes
+            ]
+            contents = {slide: [opened.fingerprint(slide)] for slide in doubtful}
+        yield _Slides(
+            opened, Roster(files, paths={s: str(file.path) for s, file in files.items()}), contents, {}
+        )
 
 
-def _unlabelled_cohort(
-    run: Run, slides: Iterable[str], unusable: Mapping[str, str], stated: Mapping[str, str]
-) -> Cohort:
-    """Slides are pooled as they were in the run, by their stated patient, or by barcode."""
-    owners = {
-        **stated,
-        **{slide: patient.id for patient in run.settings.patients for slide in patient.slides},
-    }
-    by_patient: dict[str, list[str]] = defaultdict(list)
-    for slide in sorted(slides):
-        by_patient[owners.get(slide) or barcode_patient(slide) or slide].append(slide)
-    patients = [Patient(name, tuple(own)) for name, own in by_patient.items()]
-    return match_cohort(patients, slides, run.settings.slide_rule, unusable)
+def _unlabelled_cohort(settings: ModelSettings, found: _Slides, known: Recogniser | None) -> Cohort:
+    """Slides are pooled by their own patients. Only the run's very slides can take theirs from the run."""
+    patients: dict[str, str | None] = {}
+    for slide in found.roster.slides:
+        trained = known.case_of(slide) if known else None
+        patients[slide] = found.roster.patient_of(slide) or (trained.known_patient if trained else None)
+    taken = set(patients.values())
+    members: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+    for slide, patient in patients.items():
+        own_name = f"slide/{slide}" if slide in taken and not settings.by_slide else slide
+        members[patient if patient and not settings.by_slide else own_name, patient].append(slide)
+    cases = [Case(name, tuple(own), patient=patient) for (name, patient), own in members.items()]
+    table = Labels("", False, cases, {}, len(cases), 0, settings.by_slide)
+    return match_cohort(table, found.roster, settings.slide_rule, found.unusable, contents=found.contents)
 
 
-def _columns_like_run(run: Run, given: LabelColumns) -> LabelColumns:
-    if given.target or given.time or given.endpoint:
-        return given
-    trained = run.settings.columns
-    return replace(trained, patient=given.patient, slide=given.slide, where=given.where, group_by=None)
+def _read_like_run(
+    path: str | os.PathLike[str], run: Predictor, given: LabelColumns, roster: Roster
+) -> Labels:
+    """The run's outcome and its conditions hold unless others are given."""
+    trained, columns = run.settings.columns, given
+    if not (given.target or given.time or given.endpoint):
+        outcome = ("target", "time", "event", "censored", "endpoint")
+        columns = replace(columns, **{name: getattr(trained, name) for name in outcome})
+    columns = replace(columns, by=given.by or ("slide" if run.settings.by_slide else None), group_by=None)
+    if given.where or not trained.where:
+        return read_labels(path, columns, roster)
+    try:
+        return read_labels(path, replace(columns, where=trained.where), roster, is_strict=False)
+    except FeatureStoreError as error:
+        read_labels(path, columns, roster)  # Raises if the conditions were not the cause.
+        raise FeatureStoreError(
+            f"{error} The run was trained under --where {' and '.join(trained.where)}. Give conditions for "
+            f"this table, or --where {EVERY_ROW}."
+        ) from error
 
 
-def _in_run_classes(run: Run, patients: list[Patient], is_survival: bool) -> list[Patient]:
+def _in_run_classes(run: Predictor, cases: list[Case], is_survival: bool) -> list[Case]:
     classes = {class_key(name): name for name in run.settings.classes}
     if is_survival == bool(classes):
         raise FeatureStoreError(
             f"{run.folder} predicts {'classes' if classes else 'survival'}, unlike these labels."
         )
     if is_survival:
-        return patients
-    if unknown := sorted({p.label for p in patients if p.label and class_key(p.label) not in classes}):
+        return cases
+    if unknown := sorted(
+        {case.label for case in cases if case.label and class_key(case.label) not in classes}
+    ):
         raise FeatureStoreError(
             f"{run.folder} knows the classes {', '.join(classes.values())}, but not {', '.join(unknown)}. "
             "Leave those patients out with --where."
         )
-    return [replace(patient, label=classes[class_key(patient.label or "")]) for patient in patients]
-
-
-def _recogniser(run: Run, fingerprints: Mapping[str, str | None]) -> Callable[[Patient], bool]:
-    """Whether some fold learned from a patient: by their id, a slide's id, or a slide's contents."""
-    trained = {patient for fold in run.settings.folds for patient in fold.train + fold.validation}
-    names = {loose_id(name) for patient in trained for name in (patient, *run.patients[patient].slides)}
-    contents = set(run.settings.fingerprints)
-    return lambda patient: any(
-        loose_id(name) in names or fingerprints.get(name) in contents
-        for name in (patient.id, *patient.slides)
-    )
+    return [replace(case, label=classes[class_key(case.label or "")]) for case in cases]

@@ -2,37 +2,35 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 
 from featurestore import (
-    FeatureStoreError,
     Store,
+    StoreReadError,
     UsageError,
     choose_device,
     format_levels,
-    progress_bar,
-    write_json,
-    written_whole,
 )
 
 from ..cohort.cases import LabelColumns
-from ..cohort.folds import hold_out_validation, make_folds, read_splits, without_kin
+from ..cohort.folds import Fold, make_folds, refuse_suspected_leaks
 from ..cohort.labels import read_labels
-from ..cohort.matching import SlideRule, match_cohort
-from ..models.schedules import Schedule
-from ..tasks.objectives import Survival
+from ..cohort.matching import Cohort, SlideRule, match_cohort, unusable_slides
+from ..cohort.splits import read_splits
+from ..models import model_class
 from ..training.feeding import Feeder
-from ..training.loop import History, Trainer, logits_of, seed_torch, standardize
-from ..training.planning import check_learnable, describe_skipped_levels, plan_models, unusable_slides
-from .folder import FoldResult, Run, RunSettings
+from ..training.memory import check_memory
+from ..training.planning import check_classes, check_learnable, describe_skipped_levels, plan_models
+from .fitting import train_folds
+from .folder import Run, RunSettings, SlideContent
 from .results import write_results
+from .resuming import begin, begun_run, check_folder, place_of, same_features
 
 
 def train(
@@ -44,11 +42,13 @@ def train(
     *,
     folds: int | None = None,
     splits: str | os.PathLike[str] | None = None,
+    splits_by: str | None = None,
     options: Mapping[str, Any] | None = None,
     magnifications: Sequence[float] | None = None,
     slide_rule: SlideRule | None = None,
     standardize: bool = True,
     views: bool = True,
+    max_patches: int | None = None,
     seed: int = 0,
     device: str = "auto",
     verbose: bool = True,
@@ -64,174 +64,159 @@ def train(
         raise UsageError("--splits already fixes the folds, so it goes with neither --folds nor --group-by.")
     if not 0 <= seed < 2**32:
         raise UsageError("--seed must be from 0 to 4294967295.")
+    if max_patches is not None and max_patches < 1:
+        raise UsageError("--max-patches must be above 0.")
     names = list(dict.fromkeys([models] if isinstance(models, str) else models))
     folders = {name: Path(out, name) if len(names) > 1 else Path(out) for name in names}
-    newest_version, store = store.version, _as_first_opened(store, list(folders.values()))
-    if store.version != newest_version:
-        say(f"Note     Resuming on version {store.version} of the set. For later changes, use another --out")
-    chosen_device = torch.device(choose_device(device))
 
-    table = read_labels(labels, columns, store.patients)
-    say(*table.describe())
-    plans = plan_models(names, store, table.is_survival, options or {}, magnifications)
-    unusable = unusable_slides(store, [plan.magnifications for plan in plans])
-    cohort = match_cohort(table.patients, store.records, slide_rule, unusable, store.patients)
-    if splits:
-        partition = read_splits(splits, cohort.patients)
-        listed = {patient for fold in partition for patient in fold.train + fold.validation + fold.test}
-        unlisted = {"in no split file": [p.id for p in cohort.patients if p.id not in listed]}
-        kept = [patient for patient in cohort.patients if patient.id in listed]
-        cohort = replace(cohort, patients=kept, patients_left_out=cohort.patients_left_out | unlisted)
-    say(*cohort.describe())
-    if not splits:
-        partition = make_folds(cohort.patients, 5 if folds is None else folds, seed)
-    marks = {
-        patient.id: {
-            mark
-            for s in patient.slides
-            for mark in (store.records[s].fingerprint, store.patients.get(s))
-            if mark
+    with ExitStack() as held:
+        store, begun = _held(store, held), begun_run(list(folders.values()))
+        later: dict[str, str] = {}
+        if begun:
+            newest, store = store, _held(same_features(begun, store), held)
+            if store.version != newest.version:
+                say(
+                    f"Note     Resuming on version {store.version} of the set. For later changes, "
+                    "use another --out"
+                )
+            elif store.version != begun.settings.store_version:
+                later = dict.fromkeys(store.records.keys() - begun.case_of_slide, "the run began without it")
+        chosen_device = torch.device(choose_device(device))
+
+        table = read_labels(labels, columns, store)
+        say(*table.describe())
+        plans = plan_models(
+            names, store, table.is_survival, _with_former(options or {}, folders), magnifications
+        )
+        unusable = unusable_slides(store, [plan.magnifications for plan in plans]) | later
+        cohort = match_cohort(table, store, slide_rule, unusable)
+        if splits:
+            partition = read_splits(splits, cohort.patients, store.roster, splits_by, say)
+            cohort = _as_listed(cohort, partition)
+        say(*cohort.describe())
+        if not table.is_survival:
+            check_classes(cohort.patients)
+        if not splits:
+            partition = _drawn_folds(cohort, 5 if folds is None else folds, seed, begun)
+        if not begun:
+            refuse_suspected_leaks(partition, table.suspicions)
+        say(*_describe_folds(partition, cohort, table.noun))
+        check_learnable(cohort.patients, partition, table.is_survival)
+
+        slides = [slide for case in cohort.patients for slide in case.slides]
+        planned = {
+            folders[plan.name]: RunSettings(
+                model=plan.name,
+                options=plan.options.model_dump(),
+                schedule=plan.schedule.model_dump(),
+                magnifications=plan.magnifications,
+                standardize=standardize,
+                seed=seed,
+                classes=tuple(sorted({case.label for case in cohort.patients if case.label})),
+                columns=columns,
+                private_conditions=table.private_conditions,
+                slide_rule=slide_rule,
+                by_slide=table.by_slide,
+                recipe=store.recipe,
+                patch_filter=store.patch_filter,
+                max_patches=max_patches,
+                draws_views=views and store.recipe.views > 0,
+                patients=cohort.patients,
+                folds=partition,
+                contents={
+                    slide: SlideContent.of(store.records[slide], plan.magnifications) for slide in slides
+                },
+                **place_of(store, folders[plan.name]),
+            )
+            for plan in plans
         }
-        for patient in cohort.patients
-    }
-    partition = [without_kin(fold, marks) for fold in partition]
-    say(f"Folds    {len(partition)}, testing {', '.join(str(len(f.test)) for f in partition)} patients")
-    if any(fold.overlap for fold in partition):
-        counts = ", ".join(str(len(fold.overlap)) for fold in partition)
-        say(
-            "Overlap  Some patients, or copies of their slides, are on both sides. Not trained on, by "
-            f"fold: {counts}"
-        )
-    check_learnable(cohort.patients, partition, table.is_survival)
+        for folder, settings in planned.items():
+            check_folder(folder, settings)
+            say(*_describe_memory(settings, _feeder(settings, store, chosen_device)))
+        runs = [begin(folder, settings) for folder, settings in planned.items()]
+        if not store.pin():
+            say(
+                "Note     The store is read-only here, so the run can go on only while its slides "
+                "are unchanged"
+            )
 
-    runs = []
-    for plan in plans:
-        slides = [slide for patient in cohort.patients for slide in patient.slides]
-        settings = RunSettings(
-            model=plan.name,
-            options=plan.options.model_dump(),
-            schedule=plan.schedule.model_dump(),
-            magnifications=plan.magnifications,
-            standardize=standardize,
-            seed=seed,
-            classes=tuple(sorted({patient.label for patient in cohort.patients if patient.label})),
-            columns=columns,
-            slide_rule=slide_rule,
-            store=str(store.location),
-            feature_set=store.name,
-            store_version=store.version,
-            recipe=store.recipe,
-            patients=cohort.patients,
-            fingerprints=sorted(filter(None, (store.records[slide].fingerprint for slide in slides))),
-            folds=partition,
-            patch_filter=store.patch_filter,
-            draws_views=views and store.recipe.views > 0,
-        )
-        runs.append(_begin(folders[plan.name], settings))
-    if not store.pin():
-        say("Note     The store is read-only here, so `fs gc` may drop the version that this run rests on")
     for run in runs:
         levels = run.settings.magnifications
         say(f"Model    {run.settings.model} on {store.name} at {format_levels(levels)}, on {chosen_device}")
         say(*describe_skipped_levels(store, cohort.patients, levels))
-        with _repeatable(chosen_device):
-            _train_folds(
-                run, Feeder(store, cohort.patients, levels, chosen_device, run.settings.draws_views), verbose
-            )
+        store = _train_through_clean_ups(run, store, chosen_device, verbose)
         write_results(run)
     return runs
 
 
-def _as_first_opened(store: Store, folders: list[Path]) -> Store:
-    """A resumed run reads the version that it began with, whatever has been ingested since."""
-    for folder in folders:
-        if (folder / "run.json").is_file():
-            begun = Run(folder).settings
-            if (begun.store, begun.feature_set) == (str(store.location), store.name):
-                return Store(store.location, store.name, begun.store_version, patch_filter=store.patch_filter)
-    return store
+def _held(store: Store, held: ExitStack) -> Store:
+    """Kept from `fs gc` from now on. If that has just dropped this version, the newest stands in."""
+    held.enter_context(store.held())
+    return store.at_version(None) if store.is_dropped else store
 
 
-def _begin(folder: Path, settings: RunSettings) -> Run:
-    if not (folder / "run.json").exists():
-        if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise FeatureStoreError(f"{folder} is not empty, and is not a run. Choose another --out.")
-        write_json(folder / "run.json", settings.model_dump(mode="json"))
-    run = Run(folder)
+def _with_former(options: Mapping[str, Any], folders: Mapping[str, Path]) -> Mapping[str, Any]:
+    """A run of format 1 goes on under the default that it began with."""
+    begun = begun_run([folders["clam-sb"]]) if "clam-sb" in folders else None
+    if begun and begun.settings.format == 1 and "subtyping" in begun.settings.options:
+        return {"subtyping": begun.settings.options["subtyping"], **options}
+    return options
 
-    def flattened(of: RunSettings) -> dict[str, Any]:
-        values = of.model_dump(mode="json", exclude={"fingerprints"})
-        return {**values.pop("options"), **values.pop("schedule"), **values}
 
-    before, now = flattened(run.settings), flattened(settings)
-    if changed := [name for name in now if before.get(name) != now[name]]:
-        shown = ["model"] if "model" in changed else changed
-        raise FeatureStoreError(
-            f"{folder} holds a run that differs in: {', '.join(shown)}. Choose another --out."
+def _as_listed(cohort: Cohort, folds: Sequence[Fold]) -> Cohort:
+    used = {name for fold in folds for name in fold.train + fold.validation + fold.test}
+    crossing = {name for fold in folds for name in fold.overlap} - used
+    left_out = {
+        "on the wrong side of a split": sorted(crossing),
+        "in no split file": [case.id for case in cohort.patients if case.id not in used | crossing],
+    }
+    kept = [case for case in cohort.patients if case.id in used]
+    return replace(cohort, patients=kept, patients_left_out=cohort.patients_left_out | left_out)
+
+
+def _drawn_folds(cohort: Cohort, count: int, seed: int, begun: Run | None) -> list[Fold]:
+    """A run of format 1 goes on with its own folds, however they would be drawn today."""
+    ids = {case.id for case in cohort.patients}
+    if begun and (begun.settings.format, begun.fold_count, set(begun.patients)) == (1, count, ids):
+        return begun.settings.folds
+    return make_folds(cohort.patients, count, seed)
+
+
+def _describe_folds(folds: Sequence[Fold], cohort: Cohort, noun: str) -> list[str]:
+    lines = [f"Folds    {len(folds)}, testing {', '.join(str(len(fold.test)) for fold in folds)} {noun}"]
+    if (units := len({case.unit_name for case in cohort.patients})) < len(cohort.patients):
+        lines[0] += f". Those with a patient, group or slide in common stay together, in {units} units"
+    if any(fold.overlap for fold in folds):
+        counts = ", ".join(str(len(fold.overlap)) for fold in folds)
+        lines.append(
+            "Overlap  Some patients, or copies of their slides, are on two sides. Not learned from, by "
+            f"fold: {counts}"
         )
-    return run
+    return lines
 
 
-def _train_folds(run: Run, feeder: Feeder, verbose: bool) -> None:
-    count, epochs = len(run.settings.folds), run.settings.schedule["epochs"]
-    pending = [number for number in range(count) if not (run.fold_folder(number) / "result.json").exists()]
-    with progress_bar("Training", len(pending) * epochs, verbose and bool(pending)) as bar:
-        for position, number in enumerate(pending):
-
-            def report(
-                done: float, history: History, number: int = number, before: int = position * epochs
-            ) -> None:
-                loss = f", loss {history.train_loss[-1]:.3f}" if history.train_loss else ""
-                bar.set_postfix_str(
-                    f"fold {number + 1}/{count}, epoch {len(history.train_loss) + 1}{loss}", False
-                )
-                bar.update(before + done - bar.n)
-
-            _train_fold(run, number, feeder, report)
-            bar.update((position + 1) * epochs - bar.n)
+def _feeder(settings: RunSettings, store: Store, device: torch.device) -> Feeder:
+    cases, levels = settings.patients, settings.magnifications
+    return Feeder(store, cases, levels, device, settings.draws_views, settings.max_patches)
 
 
-def _train_fold(run: Run, number: int, feeder: Feeder, report: Callable[[float, History], None]) -> None:
-    settings, fold, folder = run.settings, run.settings.folds[number], run.fold_folder(number)
-    schedule = Schedule(**settings.schedule)
-    training, validation, test = (
-        [run.patients[p] for p in part] for part in (fold.train, fold.validation, fold.test)
-    )
-    bin_edges = () if settings.classes else Survival.bin_edges(training)
-    if not schedule.patience:
-        validation = []
-    elif not validation:
-        training, validation = hold_out_validation(training, settings.seed)
-
-    seed_torch(settings.seed, number)
-    model = run.new_model(bin_edges).to(feeder.device)
-    if settings.standardize:
-        standardize(model, feeder, training)
-    checkpoint = folder / "checkpoint.pt"
-    history = Trainer(model, schedule, feeder, (settings.seed, number)).fit(
-        training, validation, checkpoint, report
-    )
-    scores = model.objective.scores(logits_of(model, feeder, test))
-    if not scores.isfinite().all():
-        raise FeatureStoreError(f"Fold {number}'s predictions are not finite. Lower --lr.")
-    with written_whole(folder / "weights.safetensors") as partial:
-        partial.write_bytes(
-            save({name: value.cpu().contiguous() for name, value in model.state_dict().items()})
-        )
-    result = FoldResult(bin_edges=bin_edges, scores=scores.tolist(), history=vars(history))
-    write_json(folder / "result.json", result.model_dump())
-    checkpoint.unlink(missing_ok=True)
+def _describe_memory(settings: RunSettings, feeder: Feeder) -> list[str]:
+    sizes = {case.id: list(map(feeder.patches_of, case.slides)) for case in settings.patients}
+    largest, model = max(sizes, key=lambda name: sum(sizes[name])), model_class(settings.model)
+    note = check_memory(largest, sizes[largest], model, settings.recipe, feeder.device, is_training=True)
+    return [f"Note     {note}"] if note else []
 
 
-@contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """CUDA adds in a different order each time unless told not to."""
-    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+def _train_through_clean_ups(run: Run, store: Store, device: torch.device, verbose: bool) -> Store:
+    """The owner of a store that cannot be pinned may drop its version.
+
+    A newer one can hold the same features.
+    """
+    while True:
+        try:
+            train_folds(run, _feeder(run.settings, store, device), verbose)
+            return store
+        except StoreReadError:
+            if not store.is_dropped:
+                raise
+            store = same_features(run, store.at_version(None))

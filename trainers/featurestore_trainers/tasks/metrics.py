@@ -1,17 +1,18 @@
 """Scores against labels. `classes` is empty for survival, and None stands for an undefined metric."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ..cohort.cases import Patient
+from ..cohort.cases import Case
 
 METRIC_NAMES = {"auc": "AUC", "c_index": "c-index"}
 _RESAMPLES = 2000
 _RISK_TIE = 1e-8
 
-Scored = tuple[Sequence[Patient], np.ndarray]
+Scored = tuple[Sequence[Case], np.ndarray]
 """Patients, and their (n, classes) probabilities or (n, 1) risks."""
 
 
@@ -25,47 +26,55 @@ def c_index(times: Sequence[float], events: Sequence[bool], risks: np.ndarray) -
         return None
 
 
-def main_metric(patients: Sequence[Patient], scores: np.ndarray, classes: Sequence[str]) -> float | None:
-    """The c-index, or the AUC: for several classes, the mean of each against the rest."""
+def main_metric(patients: Sequence[Case], scores: np.ndarray, classes: Sequence[str]) -> float | None:
+    """The c-index, or the AUC: for several classes, the mean of each that is present against the rest."""
     if not classes:
         return c_index([p.time or 0.0 for p in patients], [bool(p.event) for p in patients], scores[:, 0])
     from sklearn.metrics import roc_auc_score
 
     truth = _one_hot(patients, classes)
-    return float(roc_auc_score(truth, scores, average="macro")) if truth.any(0).all() else None
+    if (present := truth.any(0)).sum() < 2:
+        return None
+    return float(roc_auc_score(truth[:, present], scores[:, present], average="macro"))
 
 
 def summarise(folds: Sequence[Scored], classes: Sequence[str]) -> dict[str, Any]:
     """The contents of metrics.json."""
+    cases = [case for own, _ in folds for case in own]
     interval = percentile_interval(resampled_means(folds, classes))
     summary = {
         "metric": "auc" if classes else "c_index",
         **_spread([main_metric(*fold, classes) for fold in folds]),
         "ci95": interval,
-        "patients": len({patient.id for patients, _ in folds for patient in patients}),
+        "patients": len({(case.patient, None if case.patient else case.id) for case in cases}),
+        "cases": len({case.id for case in cases}),
+        "resampled_units": len({case.unit_name for case in cases}),
     }
     if classes:
         from sklearn.metrics import accuracy_score, f1_score
 
         calls = [
-            ([p.label for p in patients], np.array(classes)[scores.argmax(1)]) for patients, scores in folds
+            ([p.stratum for p in patients], np.array(classes)[scores.argmax(1)]) for patients, scores in folds
         ]
         summary["accuracy"] = _spread([float(accuracy_score(*call)) for call in calls])
-        summary["f1"] = _spread([float(f1_score(*call, average="macro", zero_division=0)) for call in calls])
+        summary["f1"] = _spread(
+            [float(f1_score(*c, labels=sorted(set(c[0])), average="macro", zero_division=0)) for c in calls]
+        )
+        summary["absent_classes"] = [[name for name in classes if name not in truth] for truth, _ in calls]
     return summary
 
 
 def resampled_means(folds: Sequence[Scored], classes: Sequence[str]) -> np.ndarray:
-    """The mean of the folds' metrics over bootstrap resamples of the patients.
+    """The mean of the folds' metrics over bootstrap resamples of the units: patients, or whole groups.
 
-    The resamples depend only on the patients' ids, so two runs on the same folds are paired.
+    The resamples depend only on the units' names, so two runs on the same folds are paired.
     """
-    ids = sorted({patient.id for patients, _ in folds for patient in patients})
+    ids = sorted({case.unit_name for cases, _ in folds for case in cases})
     position = {patient_id: number for number, patient_id in enumerate(ids)}
     counts = np.random.default_rng(0).multinomial(len(ids), np.full(len(ids), 1 / len(ids)), _RESAMPLES)
     values = np.ma.masked_invalid(
         [
-            weighted_metric(p, scores, classes, counts[:, [position[each.id] for each in p]])
+            weighted_metric(p, scores, classes, counts[:, [position[each.unit_name] for each in p]])
             for p, scores in folds
         ]
     )
@@ -73,7 +82,7 @@ def resampled_means(folds: Sequence[Scored], classes: Sequence[str]) -> np.ndarr
 
 
 def weighted_metric(
-    patients: Sequence[Patient], scores: np.ndarray, classes: Sequence[str], weights: np.ndarray
+    patients: Sequence[Case], scores: np.ndarray, classes: Sequence[str], weights: np.ndarray
 ) -> np.ndarray:
     """`main_metric` under each row of patient weights. Both metrics are shares of rightly ordered pairs."""
     weights = np.ascontiguousarray(weights.T, np.float32)
@@ -87,7 +96,7 @@ def weighted_metric(
         _concordance(~member, member, score, weights, 0)
         for member, score in zip(truth.T, scores.T, strict=True)
     ]
-    return np.asarray(np.mean(shares, axis=0))
+    return np.asarray(np.ma.masked_invalid(shares).mean(0).filled(np.nan))
 
 
 def percentile_interval(values: np.ndarray) -> list[float] | None:
@@ -124,7 +133,7 @@ def _concordance(
         return np.asarray(right / total)
 
 
-def _one_hot(patients: Sequence[Patient], classes: Sequence[str]) -> np.ndarray:
+def _one_hot(patients: Sequence[Case], classes: Sequence[str]) -> np.ndarray:
     return np.array([[patient.label == name for name in classes] for patient in patients])
 
 
@@ -143,6 +152,10 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
         parts[0] += f" (95% CI {describe_interval(metrics['ci95'])})"
     if metrics["mean"] is not None and (undefined := metrics["folds"].count(None)):
         parts[0] += f", undefined in {undefined} of the folds"
+    absent = [names for names in metrics.get("absent_classes", []) if names]
+    if metrics["mean"] is not None and absent:
+        where = f" from {len(absent)} of the folds" if len(metrics["folds"]) > 1 else ""
+        parts[0] += f", over the classes present ({', '.join(sorted({*chain(*absent)}))} absent{where})"
     others = {"accuracy": "accuracy", "f1": "F1"}
     return ", ".join(
         parts + [f"{name} {metrics[key]['mean']:.3f}" for key, name in others.items() if key in metrics]

@@ -56,7 +56,7 @@ def roc_curves(folds: Sequence[Scored], classes: Sequence[str]) -> Figure:
 
 
 def kaplan_meier(folds: Sequence[Scored]) -> Figure:
-    """Risks of different folds are not on one scale, so each fold is split at its own median."""
+    """Each fold is split at its own median, since in format 1 the folds' risks are not on one scale."""
     from lifelines import KaplanMeierFitter
 
     figure, axes = new_axes("Held-out patients by predicted risk", "Time", "Share without an event")

@@ -10,8 +10,9 @@ import torch
 
 from featurestore import Store
 
-from ..cohort.cases import Patient
+from ..cohort.cases import Case
 from ..data.loaders import Pyramid, draw_views
+from ..data.thinning import thinned
 from ..models.base import Model
 
 # A cohort this small is read once and kept.
@@ -20,7 +21,7 @@ _CACHE_BYTES = 1 << 30
 _PATCHES_PER_PASS = {"cpu": 4096, "cuda": 65536}
 _USUAL_PATCHES_PER_ZOOM = 80
 
-_Case = tuple[tuple[str, ...], tuple[int, ...]]
+_Read = tuple[tuple[str, ...], tuple[int, ...]]
 """A patient's slides, and the view of each."""
 
 
@@ -30,26 +31,27 @@ class Feeder:
     def __init__(
         self,
         store: Store,
-        patients: Sequence[Patient],
+        patients: Sequence[Case],
         levels: Sequence[float],
         device: torch.device,
         draws_views: bool = False,
+        max_patches: int | None = None,
     ) -> None:
-        self._draws_views = draws_views
+        self._draws_views, self._max_patches = draws_views, max_patches
         self.store, self.magnification, self.device = store, levels[0], device
         self.waited_seconds = 0.0
-        tops = {p.id: sum(self._patches_of(slide) for slide in p.slides) for p in patients}
+        tops = {p.id: sum(self.patches_of(slide) for slide in p.slides) for p in patients}
         self._sizes = {
             name: count + _USUAL_PATCHES_PER_ZOOM * (len(levels) - 1) for name, count in tops.items()
         }
         row_bytes = store.recipe.width * getattr(torch, store.recipe.dtype).itemsize
         self._keeps = sum(tops.values()) * row_bytes <= _CACHE_BYTES
-        self._kept: dict[_Case, Pyramid] = {}
-        self._condensed: dict[_Case, Pyramid] = {}
+        self._kept: dict[_Read, Pyramid] = {}
+        self._condensed: dict[_Read, Pyramid] = {}
 
-    def passes(self, patients: Sequence[Patient]) -> list[list[Patient]]:
+    def passes(self, patients: Sequence[Case]) -> list[list[Case]]:
         """Consecutive patients, as many at a time as fit one forward pass."""
-        passes: list[list[Patient]] = []
+        passes: list[list[Case]] = []
         room = -1
         for patient in patients:
             if self._sizes[patient.id] > room:
@@ -60,7 +62,7 @@ class Feeder:
         return passes
 
     def stream(
-        self, passes: Sequence[Sequence[Patient]], trained: Model | None = None, augment: bool = False
+        self, passes: Sequence[Sequence[Case]], trained: Model | None = None, augment: bool = False
     ) -> Iterator[Pyramid]:
         """Each pass's batch, read while the one before is in use.
 
@@ -79,7 +81,7 @@ class Feeder:
             self.waited_seconds += pyramid.fetch_seconds
 
     def _ahead(
-        self, load: Callable[[list[_Case]], Pyramid], passes: Iterable[list[_Case]]
+        self, load: Callable[[list[_Read]], Pyramid], passes: Iterable[list[_Read]]
     ) -> Iterator[Pyramid]:
         with ThreadPoolExecutor(1, "load") as thread:
             loading = None
@@ -90,21 +92,23 @@ class Feeder:
             if loading:
                 yield loading.result()
 
-    def _held(self, case: _Case, trained: Model | None) -> Pyramid | None:
+    def _held(self, case: _Read, trained: Model | None) -> Pyramid | None:
         return self._condensed.get(case) if trained and self._condensed else self._kept.get(case)
 
-    def _load(self, cases: Sequence[_Case], trained: Model | None) -> Pyramid:
+    def _load(self, cases: Sequence[_Read], trained: Model | None) -> Pyramid:
         pyramid = Pyramid.join([self._held(case, trained) or self._read(case, trained) for case in cases])
         return pyramid.pin_memory() if self.device.type == "cuda" else pyramid
 
-    def _read(self, case: _Case, trained: Model | None) -> Pyramid:
+    def _read(self, case: _Read, trained: Model | None) -> Pyramid:
         slides, views = case
-        pyramid = Pyramid.load(self.store, slides, self.magnification, views)
+        pyramid = Pyramid.load(thinned(self.store, self._max_patches), slides, self.magnification, views)
         if trained and (condensed := trained.condensed(pyramid.top)):
             pyramid = self._condensed[case] = replace(pyramid, top=condensed)
         elif self._keeps and not any(views):
             self._kept[case] = pyramid
         return pyramid
 
-    def _patches_of(self, slide: str) -> int:
-        return self.store.records[slide].patches_by_level.get(self.magnification, 0)
+    def patches_of(self, slide: str) -> int:
+        """At the first level that is read."""
+        count = self.store.records[slide].patches_by_level.get(self.magnification, 0)
+        return min(count, self._max_patches or count)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from featurestore import FeatureStoreError, written_whole
 
-from ..cohort.cases import Patient
+from ..cohort.cases import Case
 from ..models.base import Model
 from ..models.linear import LinearOnMeans
 from ..models.schedules import Schedule
@@ -44,7 +44,7 @@ def seed_torch(*parts: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1)[0]))
 
 
-def standardize(model: Model, feeder: Feeder, patients: Sequence[Patient]) -> None:
+def standardize(model: Model, feeder: Feeder, patients: Sequence[Case]) -> None:
     """From a sample of the training patients' patches at each level."""
     rng, store = np.random.default_rng(0), feeder.store
     slides = rng.permutation([slide for patient in patients for slide in patient.slides]).tolist()
@@ -56,17 +56,21 @@ def standardize(model: Model, feeder: Feeder, patients: Sequence[Patient]) -> No
 
 
 @torch.no_grad()
-def logits_of(model: Model, feeder: Feeder, patients: Sequence[Patient]) -> Tensor:
+def logits_of(model: Model, feeder: Feeder, patients: Sequence[Case]) -> Tensor:
     """In full precision on any device, so that predictions agree everywhere."""
     model.eval()
     return torch.cat([model(pyramid).logits for pyramid in feeder.stream(feeder.passes(patients))]).cpu()
 
 
 class Trainer:
-    """Fits one model. Every epoch seeds itself, so a run resumed from `checkpoint` equals an unbroken one."""
+    """Fits one model. Every epoch seeds itself, so a run resumed from `checkpoint` equals an unbroken one.
+
+    `chosen` holds the settings that fitting itself decided.
+    """
 
     def __init__(self, model: Model, schedule: Schedule, feeder: Feeder, seed: tuple[int, ...]) -> None:
         self.model, self.schedule, self.feeder, self.seed = model, schedule, feeder, seed
+        self.chosen: dict[str, float] = {}
         self.optimizer = schedule.make_optimizer(model.parameters())
         on_cuda = feeder.device.type == "cuda"
         has_bfloat16 = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -75,8 +79,8 @@ class Trainer:
 
     def fit(
         self,
-        training: Sequence[Patient],
-        validation: Sequence[Patient],
+        training: Sequence[Case],
+        validation: Sequence[Case],
         checkpoint: Path,
         report: Callable[[float, History], object] = lambda epochs, history: None,
     ) -> History:
@@ -84,7 +88,7 @@ class Trainer:
         if isinstance(self.model, LinearOnMeans):
             batches = self.feeder.stream(self.feeder.passes(training), self.model)
             means = torch.cat([batch.top.segments.mean(batch.top.features.float()) for batch in batches])
-            self.model.solve(means.cpu(), training, self.seed[0])
+            self.chosen["penalty"] = self.model.solve(means.cpu(), training, self.seed[0])
             return History()
         history, best = self._restore(checkpoint) if checkpoint.exists() else (History(), None)
         saved_at = time.monotonic()
@@ -97,8 +101,8 @@ class Trainer:
                     best = deepcopy(self.model.state_dict())
             if time.monotonic() - saved_at >= _CHECKPOINT_INTERVAL_S:
                 state = {name: part.state_dict() for name, part in self._stateful().items()}
-                with written_whole(checkpoint) as partial:
-                    torch.save({**state, "history": vars(history), "best": best}, partial)
+                with written_whole(checkpoint) as partial, partial.open("wb") as file:
+                    torch.save({**state, "history": vars(history), "best": best}, file)
                 saved_at = time.monotonic()
         if best is not None:
             self.model.load_state_dict(best)
@@ -110,7 +114,7 @@ class Trainer:
         return epochs >= schedule.epochs or (stalled and epochs >= schedule.min_epochs)
 
     def _run_epoch(
-        self, patients: Sequence[Patient], history: History, report: Callable[[float, History], object]
+        self, patients: Sequence[Case], history: History, report: Callable[[float, History], object]
     ) -> None:
         began, waited_before, epoch = time.perf_counter(), self.feeder.waited_seconds, len(history.train_loss)
         seed_torch(*self.seed, epoch + 1)

@@ -9,20 +9,21 @@ from pydantic import ValidationError
 
 from featurestore import (
     FeatureStoreError,
-    PatchFilter,
     Store,
     UsageError,
+    as_number,
     base_magnification,
     format_levels,
     nearest_names,
 )
 
-from ..cohort.cases import Patient
+from ..cohort.cases import Case, some_of
 from ..cohort.folds import Fold
 from ..models import model_class
 from ..models.schedules import Schedule, Settings
 
 MAX_CLASSES = 200
+_FEW_CLASSES, _MAX_GRADES, _MIN_CASES_OF_A_CODE = 5, 10, 3
 Kind = TypeVar("Kind", bound=Settings)
 
 
@@ -68,21 +69,7 @@ def plan_models(
     return plans
 
 
-def unusable_slides(store: Store, level_sets: Sequence[Sequence[float]]) -> dict[str, str]:
-    """Slides that one of the models could not read, so that all models see one cohort."""
-    unusable: dict[str, str] = {}
-    is_filtered = store.patch_filter != PatchFilter()
-    for slide, record in store.records.items():
-        if record.status != "done":
-            unusable[slide] = f"{record.status} in the set"
-            continue
-        held = store.magnifications(slide) if is_filtered else record.magnifications
-        if lacking := [levels for levels in level_sets if not set(levels) & set(held)]:
-            unusable[slide] = f"no patches at {format_levels(lacking[0])}" + " pass the filter" * is_filtered
-    return unusable
-
-
-def describe_skipped_levels(store: Store, patients: Sequence[Patient], levels: Sequence[float]) -> list[str]:
+def describe_skipped_levels(store: Store, patients: Sequence[Case], levels: Sequence[float]) -> list[str]:
     slides = [slide for patient in patients for slide in patient.slides]
     lacking = Counter(
         level for s in slides for level in levels if level not in store.records[s].magnifications
@@ -93,10 +80,8 @@ def describe_skipped_levels(store: Store, patients: Sequence[Patient], levels: S
     ]
 
 
-def check_learnable(patients: Sequence[Patient], folds: Sequence[Fold], is_survival: bool) -> None:
+def check_learnable(patients: Sequence[Case], folds: Sequence[Fold], is_survival: bool) -> None:
     strata = {patient.id: patient.stratum for patient in patients}
-    if len(kinds := set(strata.values())) > MAX_CLASSES:
-        raise FeatureStoreError(f"The target has {len(kinds)} classes, above the limit of {MAX_CLASSES}.")
     for number, fold in enumerate(folds):
         seen = {strata[patient] for patient in fold.train}
         if not fold.test:
@@ -109,6 +94,24 @@ def check_learnable(patients: Sequence[Patient], folds: Sequence[Fold], is_survi
             raise FeatureStoreError(f"Fold {number} has no event to train on. Check --event and --censored.")
         if not is_survival and len(seen) < 2:
             raise FeatureStoreError(f"Fold {number} has only the class {seen.pop()} to train on.")
+
+
+def check_classes(cases: Sequence[Case]) -> None:
+    """Ages or ids are not classes. Many classes that are numbered from 0 or 1, and each well filled, are."""
+    counts = Counter(case.stratum for case in cases)
+    numbers = [number for number in map(as_number, counts) if number is not None]
+    is_numeric = len(numbers) == len(counts)
+    is_numbering = is_numeric and sorted(numbers) in ([*range(len(counts))], [*range(1, len(counts) + 1)])
+    are_codes = is_numbering and min(counts.values()) >= _MIN_CASES_OF_A_CODE
+    is_thin = len(counts) > max(_FEW_CLASSES, sum(counts.values()) / 2)
+    if is_thin or (is_numeric and len(counts) > _MAX_GRADES and not are_codes):
+        raise FeatureStoreError(
+            f"The target has {len(counts)} different values among {sum(counts.values())} cases "
+            f"({some_of(counts)}), so it is a measurement rather than classes, and there is no regression "
+            "yet. Put the values into classes in the table. If they are classes, give them names."
+        )
+    if len(counts) > MAX_CLASSES:
+        raise FeatureStoreError(f"The target has {len(counts)} classes, above the limit of {MAX_CLASSES}.")
 
 
 def _checked(kind: type[Kind], values: Mapping[str, Any]) -> Kind:

@@ -1,0 +1,53 @@
+"""Making the process ours: signals, a stderr that can vanish, and libraries that talk or spin too much."""
+
+import io
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+STOPPED_STATUS = 130
+
+
+class Stopping:
+    """A scheduler's SIGTERM and a closed terminal's SIGHUP stop work as Ctrl-C does."""
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, self._stop)
+
+    def _stop(self, number: int, _: FrameType | None) -> None:
+        # A shell passes SIGHUP on after the terminal has sent its own. Only a person's second Ctrl-C may cut
+        # the saving of finished work short.
+        was_asked, self.is_asked = self.is_asked, True
+        if not was_asked or number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+
+class _Expendable(io.FileIO):
+    """Progress that cannot be shown is no reason to fail."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            return super().write(data) or 0
+        return len(data)
+
+
+def settle_process() -> None:
+    if sys.stderr is None:
+        # The next file to be opened would otherwise become descriptor 2, and get the libraries' messages.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.set_inheritable(2, True)
+    if sys.stderr is sys.__stderr__:
+        encoding = sys.stderr.encoding if sys.stderr else "utf-8"
+        raw = _Expendable(2, "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal has no ×.
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A damaged file gets a message of ours.
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # Its callers bring their own threads.
