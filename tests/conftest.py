@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -112,3 +113,34 @@ def planted(tmp_path_factory):
             kind = "tumour" if strength else "normal"
             rows.append((f"p{number}", f"s{number}.{copy}.svs", kind, months, dead, 1 - dead, number // 6))
     return store_of(folder / "store", slides, 16), write_rows(folder / "labels.csv", *rows)
+
+
+@pytest.fixture
+def quick_ingest(tiny_encoder, monkeypatch):
+    """Ingest at 20× without Ray. It also takes Ray out of `fs ingest` in this process."""
+    from fake_pool import open_fake_pool
+    from featurestore.ingest import run
+
+    monkeypatch.setattr(run, "open_pool", open_fake_pool)
+    return partial(run.ingest, encoder=tiny_encoder, magnifications=[20], verbose=False, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    """A function that puts the nth of some small, different slides at a path."""
+    folder = tmp_path_factory.mktemp("scans")
+
+    def place(number, path):
+        if not (original := folder / f"{number}.svs").exists():
+            write_slide(original, draw_tissue(768, 640, number))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(original, path)
+
+    return place
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

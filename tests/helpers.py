@@ -1,3 +1,5 @@
+import csv
+import json
 import os
 import shutil
 import subprocess
@@ -81,3 +83,50 @@ def in_namespaces(script, folder):
     ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended
+
+
+def bags_store(folder, slides, width=6, seed=0, **recipe):
+    """A store of one small bag a slide. `slides` may map each id to a shift of its first feature."""
+    from made_stores import store_of
+
+    rng, shifts = (
+        np.random.default_rng(seed),
+        slides if isinstance(slides, dict) else dict.fromkeys(slides, 0),
+    )
+    levels = {slide: random_levels(rng, width, 6, magnifications=(20.0,)) for slide in shifts}
+    for slide, shift in shifts.items():
+        levels[slide][20.0][1][:, 0] += shift
+    return store_of(Path(folder).absolute(), levels, width, **recipe)
+
+
+def read_rows(path):
+    with Path(path).open() as file:
+        return list(csv.DictReader(file))
+
+
+def slides_by_case(run):
+    return {case["id"]: case["slides"] for case in json.loads(Path(run, "run.json").read_text())["patients"]}
+
+
+def assert_apart(run, unit_of):
+    """In no fold do two slides of one unit have different roles."""
+    slides = slides_by_case(run)
+    for fold in json.loads(Path(run, "run.json").read_text())["folds"]:
+        roles = {}
+        for role in ("train", "validation", "test"):
+            for slide in (slide for case in fold[role] for slide in slides[case]):
+                assert roles.setdefault(unit_of(slide), role) == role, slide
+
+
+def succeeded(ended):
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended
+
+
+def refused(ended, words, status=(1, 2)):
+    assert ended.returncode in status and words in ended.stderr.splitlines()[-1], ended.stdout + ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+def files_in(folder):
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

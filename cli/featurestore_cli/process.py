@@ -2,30 +2,33 @@
 
 import io
 import logging
+import math
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 STOPPED_STATUS = 130
+_ECHO_S = 10
 
 
 class Stopping:
     """A scheduler's SIGTERM and a closed terminal's SIGHUP stop work as Ctrl-C does."""
 
     def __init__(self) -> None:
-        self.is_asked = False
+        self.is_asked, self._asked_at = False, -math.inf
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, self._stop)
 
     def _stop(self, number: int, _: FrameType | None) -> None:
-        # A shell passes SIGHUP on after the terminal has sent its own. Only a person's second Ctrl-C may cut
-        # the saving of finished work short.
-        was_asked, self.is_asked = self.is_asked, True
-        if not was_asked or number == signal.SIGINT:
+        # A shell passes SIGHUP on just after the terminal has sent its own, which must not cut the saving of
+        # finished work short.
+        if number == signal.SIGINT or time.monotonic() - self._asked_at > _ECHO_S:
+            self.is_asked, self._asked_at = True, time.monotonic()
             raise KeyboardInterrupt
 
 

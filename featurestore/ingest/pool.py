@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,14 @@ from joblib import cpu_count
 
 from ..core.errors import FeatureStoreError, brief
 from ..system.environment import environment
+from ..system.limits import require_room
 
 # Only job descriptions and thumbnails pass through it.
 _OBJECT_STORE_BYTES = 100 << 20
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds 103.
 _MAX_TEMP_ROOT_LENGTH = 20
+# As measured with one worker on two cores.
+_THREADS, _THREADS_PER_CORE, _ADDRESS_SPACE_BYTES = 130, 5, 3_600_000_000
 # Ray remembers the first token that a process uses.
 _TOKEN = secrets.token_hex(32)
 
@@ -114,6 +117,8 @@ def open_pool(address: str | None, gpus: int) -> Iterator[Pool]:
 
 @contextmanager
 def _connected(address: str | None, gpus: int) -> Iterator[Pool]:
+    if address is None and "ray" not in sys.modules:
+        require_room(_THREADS + _THREADS_PER_CORE * cpu_count(), _ADDRESS_SPACE_BYTES, "An ingest")
     import ray
 
     if ray.is_initialized():
@@ -146,13 +151,21 @@ def _start(home: str, gpus: int) -> None:
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     # Had the caller imported Ray first, it would have read its default.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    with environment(
-        RAY_worker_niceness="0",  # By default workers starve beside any busy process.
-        HOME=home,
-        PYTHONUSERBASE=site.getuserbase(),  # Where `pip install --user` put us, under the real HOME.
-        RAY_AUTH_TOKEN=_TOKEN,
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        OPENBLAS_NUM_THREADS="1",
+    with (
+        environment(
+            RAY_worker_niceness="0",  # By default workers starve beside any busy process.
+            HOME=home,
+            PYTHONUSERBASE=site.getuserbase(),  # Where `pip install --user` put us, under the real HOME.
+            RAY_AUTH_TOKEN=_TOKEN,
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            OPENBLAS_NUM_THREADS="1",
+            RAY_enable_worker_prestart="0",
+            RAY_prestart_worker_first_driver="0",
+            RAY_enable_metrics_collection="0",
+            RAY_task_events_report_interval_ms="0",
+            RAY_object_manager_rpc_threads_num="1",
+        ),
+        _without_side_processes(),
     ):
         ray.init(
             address="local",
@@ -164,6 +177,20 @@ def _start(home: str, gpus: int) -> None:
             log_to_driver=False,
             _temp_dir=home,
         )
+
+
+@contextmanager
+def _without_side_processes() -> Iterator[None]:
+    """`ray.init` has no switch for these three, which take 15 threads each and serve only a cluster."""
+    from unittest.mock import patch
+
+    from ray._private.node import Node as RayNode
+
+    with ExitStack() as patched:
+        for name in ("start_monitor", "start_log_monitor", "start_api_server"):
+            if hasattr(RayNode, name):
+                patched.enter_context(patch.object(RayNode, name))
+        yield
 
 
 def _join(address: str) -> None:

@@ -1,5 +1,6 @@
 """What this process may use of the machine."""
 
+import os
 import re
 import resource
 from contextlib import suppress
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from ..core.errors import FeatureStoreError
+
+_AMPLE_THREADS = 20_000
 _OUT_OF_MEMORY = "out of memory|can.?t allocate|cannot allocate|failed to map segment|bad_alloc"
 _OUT_OF_THREADS = "start new thread|spawn (worker )?thread|pthread_create|Resource temporarily unavailable"
 
@@ -56,3 +60,24 @@ def _control_group_room_bytes() -> list[int]:
                     limit = int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{file_name}").read_text())
                     room.append(limit - psutil.Process().memory_info().rss)
     return room
+
+
+def require_room(threads: int, address_space_bytes: int, task: str) -> None:
+    """Refuse work that a `ulimit` would stop part-way, where native libraries hang or abort."""
+    if (limit := soft_limit(resource.RLIMIT_AS)) and limit < address_space_bytes:
+        raise FeatureStoreError(
+            f"{task} reserves {address_space_bytes / 1e9:.1f} GB of address space, and `ulimit -v` allows "
+            f"{limit / 1e9:.1f} GB. Raise that limit."
+        )
+    limit = soft_limit(resource.RLIMIT_NPROC)
+    if limit and limit < _AMPLE_THREADS and os.getuid():  # The limit does not bind root.
+        every = [each.info for each in psutil.process_iter(["uids", "num_threads"])]
+        running = sum(
+            each["num_threads"] or 0 for each in every if each["uids"] and each["uids"].real == os.getuid()
+        )
+        if running + threads > limit:
+            raise FeatureStoreError(
+                f"{task} starts about {threads} threads, and `ulimit -u` allows {limit}, of which "
+                "you already "
+                f"run {running}. Raise that limit, or use a compute node."
+            )
