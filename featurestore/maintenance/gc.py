@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lance
 
+from ..core.errors import FeatureStoreError
 from ..store import catalog, tables
 from ..store.durable import writing_to
 from ..store.leases import versions_in_use
@@ -15,6 +16,7 @@ from ..store.placement import place_slides
 from ..store.recording import retire_records
 from ..store.snapshot import PIN_PREFIX, Snapshot
 from ..store.statements import MASKS_FOLDER, facts_version, stored_statements
+from .verify import unfinished_recoveries
 
 # Thumbnails make records large, so merging stops at this many a file.
 _RECORDS_PER_FRAGMENT = 1024
@@ -35,6 +37,9 @@ def collect_garbage(location: Location, forget_runs: bool = False) -> Collection
     """Keeps the newest version, those that runs rest on, and whatever a writer at work may need."""
     root = store_root(location)
     names = tables.list_sets(root)
+    if unfinished_recoveries(root):
+        # The files that it is to take back look like orphans.
+        raise FeatureStoreError(f"A repair of {root} has not finished. Run `fs verify --repair` first.")
     with writing_to(root):
         return _collect(root, names, forget_runs)
 

@@ -15,14 +15,20 @@ from ..store.publishing import IngestResult, Publisher
 from ..store.recording import append_records
 from ..store.snapshot import Snapshot
 from ..store.writing import SlideUpdate, write_fragment
-from .verify import Damage, DamagedError, SlideRows, reading_damaged
-
-DAMAGED_FOLDER = "_damaged"
+from .verify import (
+    DAMAGED_FOLDER,
+    RECOVERING_SUFFIX,
+    Damage,
+    DamagedError,
+    SlideRows,
+    reading_damaged,
+    unfinished_recoveries,
+)
 
 
 def recover_emptied_manifests(root: Root) -> None:
     """A power cut can leave the newest manifest empty. No write under way looks like that."""
-    damage = []
+    damage = unfinished_recoveries(root)
     for table in (*tables.RECORD_TABLES, *tables.find_sets(root)):
         for _, path in sorted(tables.manifests(root, table).items(), reverse=True):
             if files_of(root).head(path)["size"]:
@@ -34,17 +40,22 @@ def recover_emptied_manifests(root: Root) -> None:
 
 def recover_versions(root: Root, manifests: list[Damage]) -> None:
     """Fall back to the last good version, then take back what the lost ones had added."""
-    for damage in manifests:
-        assert damage.file
-        with suppress(FileNotFoundError):  # Jobs that restart together all try this.
-            files_of(root).rename(damage.file, f"{DAMAGED_FOLDER}/{damage.file}.{new_revision()}")
     names = {damage.table for damage in manifests}
+    marks = [f"{DAMAGED_FOLDER}/{name}{RECOVERING_SUFFIX}" for name in names]
+    for mark in marks:
+        durable.put_file(root, mark, b"")
+    for file in {damage.file or "" for damage in manifests} - set(marks):
+        with suppress(FileNotFoundError):  # Jobs that restart together all try this.
+            files_of(root).rename(file, f"{DAMAGED_FOLDER}/{file}.{new_revision()}")
     if tables.SLIDES_TABLE in names:
         _recover_records(root)
     for name in names & {tables.HISTORY_TABLE, tables.FACTS_TABLE}:
         _recover_loose_rows(root, name)
     for name in names - {*tables.RECORD_TABLES}:
         _recover_rows(root, name)
+    for mark in marks:
+        with suppress(FileNotFoundError):
+            files_of(root).delete(mark)
 
 
 def _loose_files(root: Root, name: str) -> Iterator[LanceFileReader]:

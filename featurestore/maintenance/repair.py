@@ -17,8 +17,8 @@ from ..store.recording import append_records, retire_records
 from ..store.snapshot import Snapshot
 from ..store.writing import remove_rows
 from ..system.threads import batched
-from .recovery import DAMAGED_FOLDER, recover_versions
-from .verify import Damage, Verification, verify
+from .recovery import recover_versions
+from .verify import DAMAGED_FOLDER, Damage, Verification, verify
 
 _RECORDS_PER_COMMIT = 1024
 

@@ -19,12 +19,15 @@ from ..core.errors import FeatureStoreError, NotFoundError, StoreReadError, brie
 from ..core.grid import octaves, z_order
 from ..core.schema import LOST_RECORD, UNFINISHED_KEY, feature_matrix
 from ..store import tables
-from ..store.locations import Location, Root, file_checksum, store_root
+from ..store.locations import Location, Root, file_checksum, list_folder, store_root
 from ..store.placement import slide_runs
 from ..system.progress import progress_bar
 
 # A system's error other than "no such file", a failed request to a server, and a table too new for our Lance.
 _NOT_DAMAGE = re.compile(r"os error (?!2\))|Os \{\s*code: (?!2,)|Generic S3|[Pp]lease upgrade")
+DAMAGED_FOLDER = "_damaged"
+# Of a file in that folder, which is there from setting a table's manifest aside until its rows are back.
+RECOVERING_SUFFIX = ".recovering"
 _TABLE_IS_GONE = "the store has records of this set, but its table is gone or was renamed"
 
 
@@ -49,7 +52,7 @@ class Damage:
 
     @property
     def is_manifest(self) -> bool:
-        return bool(self.file and self.file.endswith(".manifest"))
+        return bool(self.file and self.file.endswith((".manifest", RECOVERING_SUFFIX)))
 
 
 @dataclass
@@ -104,8 +107,9 @@ def verify(location: Location, feature_set: str | None = None, verbose: bool = T
     tables.require_store(root)
     every_set = tables.find_sets(root)
     chosen = [feature_set] if feature_set in every_set else every_set
-    if feature_set and feature_set not in every_set:
+    if feature_set and feature_set not in every_set and not unfinished_recoveries(root):
         raise NotFoundError(f"{root} has no feature set {feature_set!r}. Its sets: {', '.join(every_set)}.")
+    result.damage = unfinished_recoveries(root)
     for name in (*tables.RECORD_TABLES, *chosen):
         result.damage += _unreadable_manifests(root, name)
     if result.damage:
@@ -122,6 +126,18 @@ def verify(location: Location, feature_set: str | None = None, verbose: bool = T
         if not feature_set:
             result.damage.append(Damage(name, _TABLE_IS_GONE, is_parted=True))
     return result
+
+
+def unfinished_recoveries(root: Root) -> list[Damage]:
+    return [
+        Damage(
+            name.removesuffix(RECOVERING_SUFFIX),
+            "its repair was interrupted",
+            file=f"{DAMAGED_FOLDER}/{name}",
+        )
+        for name in list_folder(root, DAMAGED_FOLDER)
+        if name.endswith(RECOVERING_SUFFIX)
+    ]
 
 
 @contextmanager
