@@ -124,3 +124,11 @@ def test_a_set_goes_on_growing_under_a_new_tissue_rule(fs, old, quick_ingest, sc
     records = open_store(old).records
     assert former and (records["id0"].tissue_rule, records["8"].tissue_rule) == (former, "better")
     succeeded(fs("predict", "run", "--store", old, "-o", "new.csv"))
+
+
+def test_sets_that_disagree_each_keep_their_own_patient(old, release, tiny_encoder, quick_ingest):
+    table = write_rows(Path("t.csv"), ("file", "slide", "patient"), ("slides/0.svs", "id0", "other"))
+    succeeded(release(".", ["ingest", "--slide-table", str(table), "--encoder", tiny_encoder, "--name", "b"]))
+    for _ in range(2):
+        assert [open_store(old, name).patients["id0"] for name in ("tiny", "b")] == ["P0", "other"]
+        quick_ingest("slides/0.svs", magnifications=[5])

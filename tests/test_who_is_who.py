@@ -9,8 +9,8 @@ from unicodedata import normalize
 import numpy as np
 import pytest
 
-from featurestore import FeatureStoreError, collect_garbage, open_store, remove_slides
-from featurestore_trainers import LabelColumns, read_labels
+from featurestore import FeatureStoreError, Roster, collect_garbage, open_store, remove_slides
+from featurestore_trainers import LabelColumns, match_cohort, read_labels
 from helpers import assert_apart, bags_store, read_rows, refused, slides_by_case, succeeded, write_rows
 from made_stores import store_of
 
@@ -348,3 +348,97 @@ def test_a_name_with_decomposed_accents_is_found(fs, quick_ingest, scans, here):
     assert quick_ingest(shutil.move(f"{saved}.svs", f"{typed}.svs")).unchanged == [saved]
     succeeded(fs("remove", typed))
     assert not open_store("fs-store").records
+
+
+def test_a_new_scan_in_a_staging_folder_does_not_take_the_last_ones_id(quick_ingest, scans, here):
+    table = write_rows(here / "t.csv", ("file", "slide", "patient", "mpp"), ("in/1.svs", "first", "A", 0.25))
+    quick_ingest(scans(0, here / "in/1.svs"), slide_table=table)
+    quick_ingest(scans(1, here / "in/1.svs"))
+    assert {s: own[:2] for s, own in facts("tiny").items()} == {"1": (None, 0.5), "first": ("A", 0.25)}
+
+
+def test_a_folder_that_both_sides_know_tells_files_apart_at_any_depth(quick_ingest, scans, here):
+    scans(0, here / "2020/HE/1.svs"), scans(1, here / "2020/HE/2.svs")
+    rows = [("D:\\2020\\HE\\1.svs", "A"), ("D:\\2019\\HE\\2.svs", "B")]
+    quick_ingest("2020", slide_table=write_rows(here / "t.csv", ("file", "patient"), *rows))
+    table = read_labels(
+        write_rows(here / "t.csv", ("file", "y"), *rows), LabelColumns("y"), open_store("fs-store")
+    )
+    assert open_store("fs-store").patients == {"1": "A"} and [case.slides for case in table.patients] == [
+        ("1",)
+    ]
+
+
+def test_a_correction_outlasts_an_interruption_and_a_new_id(numbered, quick_ingest, here, monkeypatch):
+    shutil.move("slides", "moved")
+    table = write_rows(here / "t.csv", ("slide", "patient", "mpp"), (2, "4.0", 0.25))
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patched.setattr("featurestore.ingest.run.open_pool", lambda *_: 1 / 0)
+        quick_ingest("moved", slide_table=table)
+    quick_ingest("moved")
+    quick_ingest("moved", slide_table=write_rows(here / "t.csv", ("file", "slide"), ("2.svs", "renamed")))
+    assert facts("tiny")["renamed"] == facts("tiny")["2"] and facts("tiny")["2"][1] == 0.25
+    assert open_store("fs-store").roster.slides_of("4") == ["2", "5", "6", "renamed"]
+
+
+def test_exporting_again_carries_corrections(numbered, fs):
+    succeeded(fs("export", "copy", "--format", "store")), succeeded(fs("exclude", 2))
+    succeeded(fs("export", "copy", "--format", "store", "--overwrite"))
+    assert (open_store("copy").patients, list(open_store("copy").excluded)) == (OWNERS, ["2"])
+
+
+def cases_in(roster, *rows, **columns):
+    table = read_labels(write_rows(Path("t.csv"), *rows), LabelColumns("y", **columns), roster)
+    return table, {case.id: case.slides for case in match_cohort(table, roster).patients}
+
+
+@pytest.mark.parametrize(("name", "copies"), [("P{:03}_{:02}", 12), ("stain{1}_P{0:03}", 2)])
+def test_many_cores_and_trailing_patients_are_doubted(here, name, copies):
+    labels = {name.format(n, copy): n % 2 for n in range(20) for copy in range(copies)}
+    assert cases_in(Roster(labels), ("slide", "y"), *labels.items())[0].suspicions
+
+
+def test_slides_added_without_a_table_are_doubted_beside_their_siblings(here):
+    labels = {f"P{n:03}_{part}": n % 2 for n in range(20) for part in "ab"}
+    roster = Roster(labels, {slide: slide[:4] for slide in labels if slide.endswith("a")})
+    assert cases_in(roster, ("slide", "y"), *labels.items())[0].suspicions
+    assert len(cases_in(roster, ("slide", "y"), *labels.items(), patient_pattern="(.+)_")[1]) == 20
+
+
+def test_the_columns_that_the_set_knows_are_the_ones_used(here):
+    roster = Roster(["a_HE", "a_IHC", "b"], {"a_HE": "A", "a_IHC": "A"})
+    rows = [("patient", "sample_id", "stain", "y"), ("A", "a_HE", "HE", 1), ("A", "a_IHC", "IHC", 1)]
+    assert cases_in(roster, *rows, where=("stain=HE",))[1] == {"A": ("a_HE",)}
+    assert cases_in(roster, ("case_id", "mrn", "y"), ("A", 7, 1), ("b", 8, 0))[1] == {
+        "A": ("a_HE", "a_IHC"),
+        "b": ("b",),
+    }
+    rows = [("subject", "case_id", "slide", "y"), ("S", 1, "a_HE", 1), ("S", 2, "b", 1)]
+    assert cases_in(roster, *rows)[1] == {"S": ("a_HE", "b")}
+
+
+def test_a_stated_patient_beats_a_barcode_and_normal_tissue_takes_no_patients_label(here):
+    swapped, normal = "TCGA-AA-0000-01Z-00-DX1", "TCGA-AA-0099-11A-01-TS1"
+    roster = Roster([swapped, normal], {swapped: "TCGA-AA-0099"})
+    rows = [("patient", "y"), ("TCGA-AA-0000", "a"), ("TCGA-AA-0099", "b")]
+    assert cases_in(roster, *rows)[1] == {"TCGA-AA-0099": (swapped,)}
+    assert cases_in(roster, *rows, by="slide")[1] == {swapped: (swapped,)}
+
+
+def test_codes_are_joined_beside_other_cohorts_sites(here):
+    rows = [("TCGA-BP-0001", "BP", 0), ("TCGA-KL-0001", "KL", 1), ("C3L-00001", "CPTAC", 0)]
+    table = read_labels(
+        write_rows(here / "t.csv", ("patient", "site", "y"), *rows), LabelColumns("y", group_by="site")
+    )
+    assert [case.group for case in table.patients] == ["CPTAC", "MSKCC", "MSKCC"]
+
+
+@pytest.mark.parametrize("option", [["--patient-pattern", "(.+)_"], ["--patient-column", "pt"]])
+def test_other_slides_of_training_patients_are_seen_by_the_runs_own_rule(fs, here, option):
+    for seed, (store, parts) in enumerate([("fs-store", "ab"), ("later", "cd")]):
+        rows = [(f"P{n:03}_{part}", f"P{n:03}", n % 2) for n in range(12) for part in parts]
+        bags_store(store, [row[0] for row in rows], seed=seed)
+        write_rows(here / ("later.csv" if seed else "labels.csv"), ("slide", "pt", "y"), *rows)
+    succeeded(fs(*TRAIN, *option))
+    succeeded(fs("predict", "run", "--store", "later", "--labels", "later.csv", "-o", "p.csv"))
+    assert len(seen()) == len(read_rows("p.csv")) == 12

@@ -5,8 +5,8 @@ Slides and patients are separate name spaces, so slide `2` has nothing to do wit
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property
 from unicodedata import normalize
 
 from .errors import FeatureStoreError
@@ -20,9 +20,9 @@ SLIDE_EXTENSIONS = (
 # Headers that name a person. They come before those of a case, since one person can have several cases.
 PERSON_COLUMNS = (
     "patient_id", "patient", "subject_id", "participant_id", "participant", "pid", "pat_id", "patient_no",
-    "patient_number", "patient_code", "patient_barcode", "donor_id", "person_id", "mrn",
+    "patient_number", "patient_code", "patient_barcode", "donor_id", "person_id", "subject", "donor", "mrn",
 )  # fmt: skip
-PATIENT_COLUMNS = (*PERSON_COLUMNS, "case_id", "case", "case_no", "case_number", "subject", "donor")
+PATIENT_COLUMNS = (*PERSON_COLUMNS, "case_id", "case", "case_no", "case_number")
 
 # TCGA; CPTAC's two styles, as in C3L-00001 and 11BR047; and GTEx.
 _BARCODE = re.compile(
@@ -58,7 +58,12 @@ def barcode_patient(name: str) -> str | None:
 
 def patient_key(patient: str) -> str:
     """Equal for all spellings of one patient's id."""
-    return loose_id(barcode_patient(patient) or patient)
+    return loose_id(barcode_patient(patient) or _whole_number(patient))
+
+
+def _whole_number(text: str) -> str:
+    """pandas writes 107 as 107.0 in any column that has a gap."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", text)
 
 
 def path_parts(path: str) -> list[str]:
@@ -76,6 +81,28 @@ def shared_ending(first: str, second: str) -> int:
     return count
 
 
+class Folders:
+    """The folders of two lists of paths, such as a table's and a store's.
+
+    A folder that only one list knows may have been renamed. One that both know tells their files apart.
+    """
+
+    def __init__(self, written: Iterable[str], actual: Iterable[str]) -> None:
+        self._written, self._actual = (
+            {place for path in paths for place in self._places(path)} for paths in (written, actual)
+        )
+
+    def differ(self, written: str, actual: str) -> bool:
+        for ours, theirs in zip(self._places(written), self._places(actual), strict=False):
+            if ours != theirs:
+                return ours in self._actual or theirs in self._written
+        return False
+
+    @staticmethod
+    def _places(path: str) -> list[tuple[int, str]]:
+        return list(enumerate(map(loose_id, path_parts(path)[-2::-1])))
+
+
 class _Names:
     """One name space. An exact spelling beats a loose one."""
 
@@ -87,12 +114,10 @@ class _Names:
             self._loose[loose_id(name)].append(slide)
 
     def find(self, text: str) -> list[str]:
-        # pandas writes 107 as 107.0 in any column that has a gap.
-        whole_number = re.sub(r"^(\d+)\.0+$", r"\1", text)
         return (
             self._exact.get(normalize("NFC", text))
             or self._loose.get(loose_id(text))
-            or self._exact.get(whole_number, [])
+            or self._exact.get(_whole_number(text), [])
         )
 
 
@@ -109,7 +134,9 @@ class Roster:
         self._paths = paths or {}
         spellings: dict[str, str] = {}
         self.stated_patients = {
-            slide: spellings.setdefault(patient_key(patient), barcode_patient(patient) or patient)
+            slide: spellings.setdefault(
+                patient_key(patient), barcode_patient(patient) or _whole_number(patient)
+            )
             for slide, patient in sorted((patients or {}).items())
         }
 
@@ -126,28 +153,21 @@ class Roster:
     def slides_named(self, texts: Iterable[str]) -> dict[str, list[str]]:
         """The slide that each id, file name or path means. Only a TCGA sample's barcode can mean several."""
         texts = list(dict.fromkeys(texts))
-        # A folder tells slides apart if it is one that the other side knows too. Others have been renamed.
-        named_folders = {_folder_of(text) for text in texts}
-        return {text: self._slides_named(text, named_folders) for text in texts}
+        folders = cache(lambda: Folders(texts, self._paths.values()))
+        return {text: self._slides_named(text, folders) for text in texts}
 
-    def _slides_named(self, text: str, named_folders: set[str | None]) -> list[str]:
+    def _slides_named(self, text: str, folders: Callable[[], Folders]) -> list[str]:
         if text in self.slides:
             return [text]
         bare = cell_slide_id(text)
         found = self._ids.find(bare)
         if bare != text:
             found = sorted({*found, *self._files.find(path_parts(text)[-1])})
-        if bare != text and (folder := _folder_of(text)):
-            likeness = {slide: shared_ending(text, self._paths.get(slide, "")) for slide in found}
-            if (best := max(likeness.values(), default=0)) > 1:
-                found = [slide for slide in found if likeness[slide] == best]
-            else:
-                found = [
-                    slide
-                    for slide in found
-                    if slide not in self._paths
-                    or (folder not in self._folders and _folder_of(self._paths[slide]) not in named_folders)
-                ]
+        if bare != text and len(path_parts(text)) > 1:
+            paths = {slide: self._paths.get(slide, "") for slide in found}
+            likeness = {s: shared_ending(text, p) for s, p in paths.items() if not folders().differ(text, p)}
+            best = max(likeness.values(), default=0)
+            found = [slide for slide in likeness if likeness[slide] == best or best < 2]
         if len(found) > 1:
             raise FeatureStoreError(
                 f"{text!r} could be the slide {found[0]!r} or {found[1]!r}. Write the slide's id exactly."
@@ -163,10 +183,6 @@ class Roster:
         return _Names((path_parts(path)[-1], slide) for slide, path in self._paths.items())
 
     @cached_property
-    def _folders(self) -> set[str | None]:
-        return set(map(_folder_of, self._paths.values()))
-
-    @cached_property
     def _barcodes(self) -> _Names:
         """A table may name a TCGA slide without its trailing UUID, or by its sample."""
         return _Names(
@@ -178,14 +194,10 @@ class Roster:
 
     @cached_property
     def _patients(self) -> _Names:
-        return _Names(
-            (patient_key(patient), slide)
-            for slide in self.slides
-            for patient in (self.stated_patients.get(slide), barcode_patient(slide))
-            if patient
-        )
-
-
-def _folder_of(path: str) -> str | None:
-    parts = path_parts(path)
-    return loose_id(parts[-2]) if len(parts) > 1 else None
+        """A slide also answers to its barcode, unless it was given to another barcode's patient."""
+        names = []
+        for slide in self.slides:
+            stated = self.stated_patients.get(slide)
+            from_id = None if stated and barcode_patient(stated) else barcode_patient(slide)
+            names += [(patient_key(patient), slide) for patient in (stated, from_id) if patient]
+        return _Names(names)

@@ -40,7 +40,7 @@ class Job:
 
     @cached_property
     def facts(self) -> dict[Kind, str]:
-        return values_of(self._statements)
+        return values_of(self._statements, next(filter(None, self.stored.values()), None))
 
     @property
     def scale(self) -> ScaleOption:
@@ -81,7 +81,7 @@ class Job:
     def unrecorded(self) -> list[Statement]:
         """What must be added to the store for this file's facts to be found by its path and its content."""
         path = str(self.file.path)
-        recorded = in_force(self.said, self.fingerprint, path)
+        recorded = in_force(self.said, self.fingerprint, path, self.file.size_bytes)
         unrecorded = []
         for kind, statement in self._statements.items():
             old = recorded.get(kind)
@@ -98,7 +98,7 @@ class Job:
     @cached_property
     def _statements(self) -> dict[Kind, Statement]:
         given = {kind: self._statement(kind, value, self.sequence) for kind, value in self.given.items()}
-        return in_force(self.said, self.fingerprint, str(self.file.path)) | given
+        return in_force(self.said, self.fingerprint, str(self.file.path), self.file.size_bytes) | given
 
     def _statement(self, kind: Kind, value: str | None, sequence: int) -> Statement:
         file = self.file

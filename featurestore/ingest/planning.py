@@ -14,7 +14,7 @@ from unicodedata import normalize
 from tqdm import tqdm
 
 from ..core.errors import NotFoundError, UsageError
-from ..core.facts import MASK_KINDS, Kind, Statement
+from ..core.facts import MASK_KINDS, Kind, Statement, in_force
 from ..core.freshness import Action
 from ..core.grid import base_magnification, format_levels
 from ..core.identity import loose_id, slide_id
@@ -118,7 +118,7 @@ def plan_ingest(
             wanted,
             {key: held.get(file.slide) for key, held in records.items()},
             said=tuple(known.statements.get(file.slide, ())),
-            given=given,
+            given=known.said_under_former_id(file) | given,
             given_masks=UserMasks(**drawn),
             fallback_mpp=None if scale.force else scale.mpp,
             sequence=known.next_sequence,
@@ -173,10 +173,19 @@ class _Known:
             for row in rows
             if row["fingerprint"]
         }
+        self._ids = {tuple(file): (slide, mark) for (slide, *file), mark in self._fingerprints.items()}
 
     def spelling_of(self, slide: str) -> str:
         """A copy to or from macOS changes how the accents in a file's name are encoded."""
         return str(self._spellings.get(normalize("NFC", slide), slide))
+
+    def said_under_former_id(self, file: SlideFile) -> dict[Kind, str | None]:
+        """A file that is given a new id keeps everything else."""
+        former, fingerprint = self._ids.get((str(file.path), file.size_bytes, file.modified_ns), (None, None))
+        if former is None or self.fingerprint_of(file):
+            return {}
+        said = in_force(self.statements.get(former, ()), fingerprint, str(file.path), file.size_bytes)
+        return {kind: each.value for kind, each in said.items() if kind != "id"}
 
     def fingerprint_of(self, file: SlideFile) -> str | None:
         return self._fingerprints.get((file.slide, str(file.path), file.size_bytes, file.modified_ns))

@@ -1,6 +1,6 @@
 """Some of a set's slides as a store of their own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -15,6 +15,7 @@ from ..store.locations import Root, list_folder
 from ..store.publishing import IngestResult, Publisher
 from ..store.snapshot import Snapshot
 from ..store.statements import next_sequence
+from ..store.stating import append_statements
 from ..store.writing import SlideUpdate, create_set, write_fragment
 from ..system.progress import progress_bar
 
@@ -38,15 +39,30 @@ def copy_slides(
         raise FeatureStoreError(f"{root} is not empty. Choose another folder, or give --overwrite.")
     copy = create_set(root, store.name, store.recipe, {UNFINISHED_KEY: request})
     pending = [slide for slide in chosen if _is_lacking(store, slide, chosen[slide], copy.records.get(slide))]
-    sequence = next_sequence(copy.statements)
     with Publisher(copy, IngestResult(str(root), copy.name)) as publisher:
+        with writing_to(root):
+            append_statements(root, _new_statements(store, chosen, copy))
         records = store.pictured_records(pending)
         for record in progress_bar("Exporting", len(pending), verbose, iterable=records):
-            publisher.add(_copied(store, record, chosen[record.slide], copy, sequence), 0)
+            publisher.add(_copied(store, record, chosen[record.slide], copy), 0)
             publisher.commit_if_due()
     if tables.metadata_of(copy.table, UNFINISHED_KEY):
         with writing_to(root):
             set_metadata(root, copy.name, {UNFINISHED_KEY: None})
+
+
+def _new_statements(store: Snapshot, slides: Iterable[str], copy: Snapshot) -> list[Statement]:
+    sequence, statements = next_sequence(copy.statements), []
+    for record in (store.records[slide] for slide in slides):
+        here, there = store.facts[record.slide], copy.facts.get(record.slide, {})
+        statements += [
+            Statement(
+                record.slide, kind, here.get(kind), record.fingerprint, None, record.size_bytes, sequence
+            )
+            for kind in _COPIED_FACTS
+            if here.get(kind) != there.get(kind)
+        ]
+    return statements
 
 
 def _is_free_for(root: Root, name: str, request: str) -> bool:
@@ -74,9 +90,7 @@ def _filter_of(store: Snapshot, record: SlideRecord) -> str | None:
     return " ".join(filter(None, (record.patch_filter, own))) or None
 
 
-def _copied(
-    store: Snapshot, record: SlideRecord, levels: list[float], copy: Snapshot, sequence: int
-) -> SlideUpdate:
+def _copied(store: Snapshot, record: SlideRecord, levels: list[float], copy: Snapshot) -> SlideUpdate:
     slide, is_filtered = record.slide, store.patch_filter != PatchFilter()
     kept = [record.magnifications.index(level) for level in levels]
     record = replace(
@@ -93,10 +107,5 @@ def _copied(
         patch_filter=_filter_of(store, record),
     )
     rows = chain.from_iterable(store.scan([slide], level) for level in levels)
-    statements = tuple(
-        Statement(slide, kind, value, record.fingerprint, None, record.size_bytes, sequence)
-        for kind, value in store.facts[slide].items()
-        if kind in _COPIED_FACTS
-    )
     replaces = copy.placements[slide].revision if slide in copy.placements else None
-    return SlideUpdate(record, write_fragment(copy, slide, record.revision, rows), replaces, statements)
+    return SlideUpdate(record, write_fragment(copy, slide, record.revision, rows), replaces)

@@ -9,7 +9,15 @@ from pathlib import Path, PureWindowsPath
 from ..core.errors import FeatureStoreError
 from ..core.facts import MASK_KINDS, Kind, Statement
 from ..core.grid import PLAUSIBLE_MPP, is_plausible_mpp
-from ..core.identity import PATIENT_COLUMNS, loose_id, path_parts, shared_ending, slide_id
+from ..core.identity import (
+    PATIENT_COLUMNS,
+    Folders,
+    loose_id,
+    path_parts,
+    patient_key,
+    shared_ending,
+    slide_id,
+)
 from ..system.spreadsheets import Sheet, as_number, is_missing, plain_name, read_sheet
 
 TAKE_BACK = "none"
@@ -62,12 +70,13 @@ class SlideTable:
 
     def rows_for(self, slides: Mapping[tuple[Path, ...], Sequence[str]]) -> dict[Path, SlideRow]:
         """The row of each slide that has one, by its first file. Slides come as their files and names."""
+        folders = Folders((row.file for row in self.rows), (str(parts[0]) for parts in slides))
         fits = [
             (fit, parts[0], row)
             for parts, names in slides.items()
             for name in names
             for row in self._by_name.get(loose_id(name), [])
-            if (fit := self._fit(row, parts, name))
+            if (fit := self._fit(row, parts, name, folders))
         ]
         chosen: dict[Path, SlideRow] = {}
         best_of_row: dict[SlideRow, tuple[int, ...]] = {}
@@ -88,19 +97,23 @@ class SlideTable:
         return chosen
 
     def earlier_id(self, path: Path, size_bytes: int) -> str | None:
-        """The id that a table once gave the file at this path, or else one of its name and size."""
-        named = self._earlier_ids.get(loose_id(path.name), [])
+        """The id that a table once gave a file of this name and size, at this path or else another."""
+        named = [
+            each for each in self._earlier_ids.get(loose_id(path.name), []) if each.size_bytes == size_bytes
+        ]
         if here := [each for each in named if each.path == str(path)]:
             return here[-1].slide
         alike = [
             (shared_ending(each.path or "", str(path)), each.slide)
             for each in named
-            if each.size_bytes == size_bytes and not _is_another_file(Path(each.path or ""), [path])
+            if not _is_another_file(Path(each.path or ""), [path])
         ]
         likeliest = {slide for likeness, slide in alike if likeness == max(alike)[0]}
         return likeliest.pop() if len(likeliest) == 1 else None
 
-    def _fit(self, row: SlideRow, parts: Sequence[Path], name: str) -> tuple[int, ...] | None:
+    def _fit(
+        self, row: SlideRow, parts: Sequence[Path], name: str, folders: Folders
+    ) -> tuple[int, ...] | None:
         """How surely the row is about this slide, as numbers that sort. None if it is about another."""
         assert self.path
         located, written = _located(row.file, self.path), path_parts(row.file)
@@ -117,6 +130,8 @@ class SlideTable:
         ):
             is_moved = earlier_size == sum(part.stat().st_size for part in parts)
             return (_LIKELY, ending, *spelling) if is_moved else None
+        if folders.differ(row.file, str(parts[0])):
+            return None
         # A path from another machine can only go by its name. One from this machine may be another year's.
         is_foreign = PureWindowsPath(row.file).root and written[0] != parts[0].parts[1]
         return _LIKELY if is_foreign else _DOUBTFUL, ending, *spelling
@@ -157,7 +172,7 @@ def _read_rows(path: Path) -> list[SlideRow]:
     for number, cells in sheet.rows:
         row = _read_row(sheet, number, {role: cells[column] for role, column in columns.items()}, columns)
         if row.patient:
-            row = replace(row, patient=spellings.setdefault(loose_id(row.patient), row.patient))
+            row = replace(row, patient=spellings.setdefault(patient_key(row.patient), row.patient))
         if (earlier := rows.setdefault(row.file, (number, row)))[1] != row:
             raise FeatureStoreError(f"{path}: rows {earlier[0]} and {number} disagree about {row.file}.")
     if not rows:

@@ -374,7 +374,7 @@ class Snapshot:
     def _facts_of(self, record: SlideRecord) -> dict[Kind, str]:
         if not (said := self.statements.get(record.slide)):
             return {}
-        return values_of(in_force(said, record.fingerprint, record.slide_path))
+        return values_of(in_force(said, record.fingerprint, record.slide_path, record.size_bytes), record)
 
     def _counted(self, slide: str, record: SlideRecord | None) -> SlideRecord:
         """For rows that another tool has changed, or whose record is lost: only what the rows show."""

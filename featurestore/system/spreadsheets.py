@@ -24,7 +24,7 @@ _UNKNOWN = r"unknown|not (reported|available|applicable)"
 # The bracketed words are those of TCGA's clinical files.
 _MISSING = re.compile(
     rf"|na|n/a|#n/a|nan|null|<na>|-+|\.|\?|{_UNKNOWN}"
-    rf"|\[\s*(|na|n/a|{_UNKNOWN}|not (evaluated|submitted)|discrepancy|completed|pending|redacted)\s*\]",
+    rf"|\[\s*(|na|n/a|{_UNKNOWN}|not [^]]*|discrepancy|completed|pending|redacted)\s*\]",
     re.I,
 )
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I)

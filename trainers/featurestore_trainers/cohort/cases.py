@@ -114,6 +114,7 @@ class Labels:
     slides_left_out: dict[str, list[str]] = field(default_factory=dict)
     suspicions: list[Suspicion] = field(default_factory=list)
     private_conditions: tuple[str, ...] = ()
+    differ_by_slide: bool = False
 
     @property
     def noun(self) -> str:

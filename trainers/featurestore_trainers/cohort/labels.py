@@ -20,6 +20,7 @@ from .values import read_classes
 if TYPE_CHECKING:
     from featurestore import Store
 
+_MAX_KINDS_OF_A_CATEGORY = 40
 Value = TypeVar("Value")
 
 
@@ -105,7 +106,7 @@ def read_labels(
     if by_slide:
         cause = f", as the labels differ within {len(mixed)} patients ({some_of(mixed)})" if mixed else ""
         understood += f"; one prediction a slide{cause}"
-    unknown = [] if columns.slides_are_patients else [case for case in kept if case.patient is None]
+    has_unknown = not columns.slides_are_patients and any(case.patient is None for case in kept)
     asked = filter(None, (columns.target, columns.time, columns.event, columns.censored))
     used = {ids.patient, ids.slide, *map(sheet.find, asked)}
     return Labels(
@@ -117,8 +118,9 @@ def read_labels(
         sum(any(outcomes.events[n] for n in own) for own in by_owner.values()) if outcomes else 0,
         by_slide,
         _slides_left_out(rows, rows_of, kept, slide_reasons, roster),
-        suspect_shared_patients(sheet, rows_of, unknown, used),
+        suspect_shared_patients(sheet, rows_of, kept, used) if has_unknown else [],
         tuple(text for text in conditions if _picks_individuals(sheet, text, ids)),
+        bool(mixed),
     )
 
 
@@ -206,5 +208,6 @@ def _picks_individuals(sheet: Sheet, text: str, ids: IdColumns) -> bool:
     condition = parse_condition(text)
     if (column := sheet.find(condition.column)) is None:
         return False
-    is_varied = len({cells[column] for _, cells in sheet.rows}) > len(sheet.rows) / 5 > 2
+    kinds, rows = len({cells[column] for _, cells in sheet.rows}), len(sheet.rows)
+    is_varied = kinds > min(rows / 2, max(_MAX_KINDS_OF_A_CATEGORY, rows / 10))
     return column in (ids.patient, ids.slide) or (is_varied and condition.sign[0] not in "<>")

@@ -34,6 +34,10 @@ class SlideRule:
     include_normal: bool = False
     first_slide_only: bool = False
 
+    def under(self, labels: Labels) -> "SlideRule":
+        """Where a patient's slides have different labels, each one is meant, whatever kind it is."""
+        return replace(self, include_frozen=True, include_normal=True) if labels.differ_by_slide else self
+
     def objection(self, slide: str) -> str | None:
         sample = _TCGA_SAMPLE.match(slide)
         if sample and sample[1].startswith("1") and not self.include_normal:
@@ -90,7 +94,7 @@ def match_cohort(
         contents = contents_of(slides)
         owners = owners or {slide: record.patient for slide, record in slides.items() if record.patient}
     roster = slides if isinstance(slides, Roster) else Roster(slides, owners)
-    by_slide = bool(table and table.by_slide)
+    by_slide, rule = bool(table and table.by_slide), rule.under(table) if table else rule
     if by_slide and rule.first_slide_only:
         raise UsageError("--first-slide chooses among a patient's slides, and these labels go by slide.")
 
@@ -111,8 +115,7 @@ def match_cohort(
         for slide in dict.fromkeys(found):
             if claimed.setdefault(slide, case.id) != case.id:
                 raise FeatureStoreError(f"Both {claimed[slide]} and {case.id} have the slide {slide}.")
-            # A slide with a label of its own is meant, whatever kind it is.
-            reason = (None if by_slide else rule.objection(slide)) or unusable.get(slide)
+            reason = rule.objection(slide) or unusable.get(slide)
             if reason := reason or ("not the patient's first" if kept and rule.first_slide_only else None):
                 slides_left_out[reason].append(slide)
             else:
@@ -144,7 +147,8 @@ def unusable_slides(store: "Store", level_sets: Sequence[Sequence[float]] = ()) 
     unusable: dict[str, str] = {}
     is_filtered = store.patch_filter != PatchFilter()
     for slide, record in store.records.items():
-        true_mpp = float(store.facts[slide].get("mpp", 0))
+        facts = store.facts[slide]
+        true_mpp = float(facts.get("mpp") or (record.mpp_source == "user" and facts.get("fallback_mpp")) or 0)
         if slide in store.excluded:
             unusable[slide] = "excluded with `fs exclude`"
         elif record.status != "done":

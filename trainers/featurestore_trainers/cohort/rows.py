@@ -24,7 +24,7 @@ from .sources import GDC_PATIENT_COLUMNS
 
 _PATIENT_COLUMNS = (*GDC_PATIENT_COLUMNS, "bcr_patient_barcode", *PATIENT_COLUMNS)
 _SLIDE_COLUMNS = ("slide_id", "slide", "slides", "slide_name", "filename", "file", "wsi", "image_id", "image")
-_EITHER_COLUMNS = ("id", "sample_id", "sample", "barcode")
+_EITHER_COLUMNS = ("id", "sample_id", "sample", "barcode", "path", "file_path", "slide_path", "wsi_path")
 
 
 @dataclass(frozen=True)
@@ -126,14 +126,16 @@ def slides_of_patients(
 ) -> dict[str, list[str]]:
     """Each patient's slides. A slide whose patient is unknown can stand for the patient of its own name.
 
-    It does not where known patients have ids of that form: slide 5 need not be patient 5's.
+    A bare number does not where known patients are numbered too: slide 5 need not be patient 5's.
     """
     if columns.patient_pattern:
         by_pattern = {slide: _patient_of([slide], columns, roster) for slide in roster.slides}
         roster = Roster(roster.slides, {slide: name for slide, name in by_pattern.items() if name})
     found = {patient: roster.slides_of(patient) for patient in patients}
-    forms = set() if columns.slides_are_patients else set(map(_form, roster.stated_patients.values()))
-    others = [patient for patient, slides in found.items() if not slides and _form(patient) not in forms]
+    are_numbered = not columns.slides_are_patients and "0" in map(_form, roster.stated_patients.values())
+    others = [
+        name for name, slides in found.items() if not slides and not (are_numbered and _form(name) == "0")
+    ]
     for patient, slides in roster.slides_named(others).items():
         found[patient] = [slide for slide in slides if roster.patient_of(slide) is None]
     return found
@@ -144,41 +146,53 @@ def _form(name: str) -> str:
 
 
 def _id_columns(sheet: Sheet, columns: LabelColumns, roster: Roster | None) -> IdColumns:
-    named = (columns.patient, columns.slide, columns.target, columns.time, columns.event, columns.censored)
-    taken = {sheet.find(name) for name in named if name}
+    asked = (columns.patient, columns.slide, columns.target, columns.time, columns.event, columns.censored)
+    taken = {sheet.find(name) for name in asked if name}
 
-    def first(given: str | None, names: Sequence[str]) -> int | None:
-        if given:
-            return sheet.column(given)
-        return next((c for name in names if (c := sheet.find(name)) is not None and c not in taken), None)
+    def candidates(given: str | None, names: Sequence[str]) -> list[int]:
+        found = [sheet.column(given)] if given else [sheet.find(name) for name in names]
+        return [column for column in found if column is not None and (given or column not in taken)]
 
-    patient, slide = first(columns.patient, _PATIENT_COLUMNS), first(columns.slide, _SLIDE_COLUMNS)
-    if slide is not None or (either := first(None, _EITHER_COLUMNS)) is None:
-        if patient is None and slide is None:
-            raise FeatureStoreError(
-                f"{sheet.path} has no id column. Give --patient-column or --slide-column."
-            )
-        return IdColumns(patient, slide)
+    def texts(column: int) -> list[str]:
+        return [cells[column] for _, cells in sheet.rows]
+
+    patients, either = candidates(columns.patient, _PATIENT_COLUMNS), candidates(None, _EITHER_COLUMNS)
+    patient = next(iter(patients), None)
+    if slides := candidates(columns.slide, _SLIDE_COLUMNS):
+        return IdColumns(patient, slides[0])
+    if patient is None and not either:
+        raise FeatureStoreError(f"{sheet.path} has no id column. Give --patient-column or --slide-column.")
     if roster is None:
-        return IdColumns(patient, either if patient is None else None)
-    texts = [cells[either] for _, cells in sheet.rows]
+        return IdColumns(patient, either[0] if patient is None else None)
     if patient is None:
-        advice = f"Give --slide-column {sheet.header[either]} or --patient-column {sheet.header[either]}."
-        kind = name_space_of(texts, roster, f"{sheet.path}, column {sheet.header[either]!r}", advice)
-        return IdColumns(None, either) if kind == "slide" else IdColumns(either, None)
-    patients = [cells[patient] for _, cells in sheet.rows]
-    as_slides = roster.slides_named(texts)
-    if any(map(roster.slides_of, patients)) or not any(as_slides.values()):
-        return IdColumns(patient, None)
-    by_patient = slides_of_patients(patients, roster, columns)
-    if any(
-        by_patient[p] and by_patient[p] != as_slides[text] for p, text in zip(patients, texts, strict=True)
-    ):
-        raise FeatureStoreError(
-            f"In {sheet.path}, both {sheet.header[patient]!r} and {sheet.header[either]!r} hold ids of the "
-            "set's slides, and differ. Say which names the slides with --slide-column."
-        )
-    return IdColumns(patient, either)
+        header = sheet.header[either[0]]
+        advice = f"Give --slide-column {header} or --patient-column {header}."
+        kind = name_space_of(texts(either[0]), roster, f"{sheet.path}, column {header!r}", advice)
+        return IdColumns(None, either[0]) if kind == "slide" else IdColumns(either[0], None)
+
+    # A table can have several ids for its patients, of which the set knows one.
+    found = {column: slides_of_patients(texts(column), roster, columns) for column in patients}
+    known = next((column for column in patients if any(found[column].values())), patient)
+    names, owned = texts(known), found[known]
+    has_patients = any(map(roster.slides_of, names))
+    for column in either:
+        named = roster.slides_named(texts(column))
+        pairs = [(owned[name], named[text]) for name, text in zip(names, texts(column), strict=True)]
+        if not any(named.values()):
+            continue
+        if has_patients:
+            # Row numbers can pass for slides, so the column must agree with the set, and tell rows apart.
+            if len(set(names)) < len(names) and all(set(listed) <= set(own) for own, listed in pairs):
+                return IdColumns(known, column)
+        elif any(own and own != listed for own, listed in pairs):
+            raise FeatureStoreError(
+                f"In {sheet.path}, both {sheet.header[known]!r} and {sheet.header[column]!r} hold ids of the "
+                "set's slides, and differ. Say which names the slides with --slide-column."
+            )
+        else:
+            return IdColumns(patient, column)
+    # Where the known column only names slides, another may still say whose they are.
+    return IdColumns(known, None) if has_patients or known == patient else IdColumns(patient, known)
 
 
 def name_space_of(texts: Iterable[str], roster: Roster, place: str, advice: str) -> str:

@@ -16,12 +16,11 @@ def site_codes(sheet: Sheet, name: str, ids: Sequence[str]) -> list[str | None] 
         return None
     if name.casefold() == SITE and sheet.find(name) is None:
         return codes
-    column = sheet.column(name)
-    stated = [
-        (cells[column], code) for (_, cells), code in zip(sheet.rows, codes, strict=True) if cells[column]
-    ]
-    repeats_them = all(code and class_key(text) == class_key(code) for text, code in stated)
-    return codes if stated and repeats_them else None
+    texts = read_classes(sheet, sheet.column(name))
+    stated = [(text, code) for text, code in zip(texts, codes, strict=True) if text and code]
+    if stated and all(class_key(text) == class_key(code) for text, code in stated):
+        return [code or text for text, code in zip(texts, codes, strict=True)]
+    return None
 
 
 def read_groups(sheet: Sheet, name: str, ids: Sequence[str]) -> list[str | None]:

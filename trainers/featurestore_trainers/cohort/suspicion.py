@@ -11,7 +11,7 @@ from featurestore import Sheet, is_missing
 from .cases import Case, Suspicion, some_of
 
 # Patients have a few slides each. Larger groups are classes, batches or years.
-_MAX_USUAL_SLIDES, _MIN_PATIENTS = 8, 4
+_MAX_USUAL_SLIDES, _MAX_SLIDES, _MIN_PATIENTS = 8, 50, 4
 _MAX_CHANCE = 1e-3
 _NAMES_SOMEONE = re.compile(
     r"patient|subj|particip|person|donor|individual|animal|mouse|accession|specimen|block|\bcase"
@@ -28,13 +28,14 @@ _STEM_PATTERNS = (
     r"(.+)[-_. ]",
     r"(\D*\d+)[A-Za-z]{1,2}\d{0,2}$",
 )
+_LAST_PART = r".*[-_. ](.+)"
 
 
 def suspect_shared_patients(
-    sheet: Sheet, rows_of: Mapping[str, Sequence[int]], unknown: Sequence[Case], used: Collection[int | None]
+    sheet: Sheet, rows_of: Mapping[str, Sequence[int]], cases: Sequence[Case], used: Collection[int | None]
 ) -> list[Suspicion]:
-    """Among the cases whose patients are `unknown`. Columns that are `used` already are no evidence."""
-    return [*_by_columns(sheet, rows_of, unknown, used), *_by_stems(unknown)]
+    """Every group has a case whose patient is unknown. Columns that are `used` already are no evidence."""
+    return [*_by_columns(sheet, rows_of, cases, used), *_by_stems(cases)]
 
 
 def _by_columns(
@@ -43,34 +44,37 @@ def _by_columns(
     for column, name in enumerate(sheet.header):
         if column in used or not name or _NAMES_A_PLACE.search(name):
             continue
-        values = {case.id: sheet.rows[rows_of[case.id][0]][1][column] for case in cases}
-        groups = _shared(cases, {key: text for key, text in values.items() if not is_missing(text)})
-        if groups and (_NAMES_SOMEONE.search(name) or _outcomes_agree(groups, cases)):
+        values = [(sheet.rows[rows_of[case.id][0]][1][column], case) for case in cases]
+        is_named = bool(_NAMES_SOMEONE.search(name))
+        groups = _shared([(text, case) for text, case in values if not is_missing(text)], is_named)
+        if groups and (is_named or _outcomes_agree(groups, cases)):
             evidence = f"The column {name!r} puts slides together, such as {some_of(_ids(groups)[0])}"
             yield Suspicion(evidence, f"--patient-column {name!r}", _ids(groups))
 
 
 def _by_stems(cases: Sequence[Case]) -> Iterator[Suspicion]:
-    for pattern in _STEM_PATTERNS:
-        matches = {case.id: re.match(pattern, case.id) for case in cases}
-        stems = {key: (match[1] if match else key).casefold() for key, match in matches.items()}
-        # Names such as tumour_1 and normal_1 start with their class.
-        is_by_class = len(set(stems.values())) <= len({case.label for case in cases})
-        if not is_by_class and (groups := _shared(cases, stems)):
+    for pattern in (*_STEM_PATTERNS, _LAST_PART):
+        matches = [(re.match(pattern, slide), slide, case) for case in cases for slide in case.slides]
+        stems = [((match[1] if match else slide).casefold(), case) for match, slide, case in matches]
+        kinds = {stem for stem, _ in stems}
+        groups = _shared(stems, len(kinds) >= 2 * _MIN_PATIENTS and all(re.search(r"\d", k) for k in kinds))
+        # Names such as tumour_1 and normal_1 start with their class, and end with a mere count.
+        is_by_class = len(kinds) <= len({case.label for case in cases})
+        if groups and not is_by_class and (pattern != _LAST_PART or _outcomes_agree(groups, cases)):
             evidence = f"The slides' ids fall into groups, such as {some_of(_ids(groups)[0])}"
             yield Suspicion(evidence, f"--patient-pattern '{pattern}'", _ids(groups))
 
 
-def _shared(cases: Sequence[Case], values: Mapping[str, str]) -> list[list[Case]]:
+def _shared(values: Sequence[tuple[str, Case]], looks_like_ids: bool) -> list[list[Case]]:
     """The cases that share a value, if the values are as many and as thinly spread as patients."""
-    groups = defaultdict(list)
-    for case in cases:
-        if case.id in values:
-            groups[values[case.id]].append(case)
+    groups: dict[str, dict[str, Case]] = defaultdict(dict)
+    for value, case in values:
+        groups[value][case.id] = case
     sizes = [len(group) for group in groups.values() for _ in group]
-    if len(groups) < _MIN_PATIENTS or median(sizes) > _MAX_USUAL_SLIDES:
+    if len(groups) < _MIN_PATIENTS or median(sizes) > (_MAX_SLIDES if looks_like_ids else _MAX_USUAL_SLIDES):
         return []
-    return [group for group in groups.values() if len(group) > 1]
+    shared = [list(group.values()) for group in groups.values() if len(group) > 1]
+    return [group for group in shared if any(case.patient is None for case in group)]
 
 
 def _outcomes_agree(groups: Sequence[Sequence[Case]], cases: Sequence[Case]) -> bool:

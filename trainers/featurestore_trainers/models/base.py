@@ -41,7 +41,7 @@ class Model(nn.Module):
     default_magnifications: ClassVar[tuple[float, ...]] = (20.0,)
     needs_coordinates: ClassVar[bool] = False
     # What training holds for each patch beside its features, as measured.
-    activation_bytes_per_patch: ClassVar[int] = 16_000
+    activation_bytes_per_patch: ClassVar[int] = 23_000
     classification_schedule: ClassVar[Schedule] = BAG_CLASSIFICATION_SCHEDULE
     survival_schedule: ClassVar[Schedule] = HIPT_SURVIVAL_SCHEDULE
 

@@ -17,6 +17,7 @@ _QUERY_WIDTH = 128
 class Dsmil(Model):
     """Attention by likeness to each class's top-scoring patch."""
 
+    activation_bytes_per_patch = 5_000
     classification_schedule = Schedule(
         epochs=50,
         lr=1e-4,

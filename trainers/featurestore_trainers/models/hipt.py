@@ -14,6 +14,7 @@ _WIDTH, _REGION_SIDE = 192, 16
 class SupervisedHipt(Model):
     """HIPT-style, supervised only: transformers within 16 × 16 regions and across them."""
 
+    activation_bytes_per_patch = 98_000
     needs_coordinates = True
 
     def build(self, width: int, outputs: int) -> None:

@@ -15,6 +15,7 @@ _BLOCK_ROWS = 256
 class MeanPooling(Model):
     """A linear head on the mean feature."""
 
+    activation_bytes_per_patch = 1_000
     classification_schedule = survival_schedule = HT_MIL_SCHEDULE
 
     def build(self, width: int, outputs: int) -> None:

@@ -69,6 +69,7 @@ def _pseudo_inverse(matrix: Tensor, counts: Tensor) -> Tensor:
 class TransMil(Model):
     """Two Nyström attention layers around a convolutional position encoding."""
 
+    activation_bytes_per_patch = 86_000
     classification_schedule = Schedule(
         epochs=200, lr=2e-4, batch_size=2, optimizer="radam-lookahead", patience=10
     )

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from ..cohort.cases import SLIDE_SEPARATOR, Case, LabelColumns, Labels, describe
 from ..cohort.conditions import EVERY_ROW
 from ..cohort.labels import read_labels
 from ..cohort.matching import Cohort, contents_of, match_cohort, unusable_slides
+from ..cohort.rows import open_table
 from ..cohort.values import class_key
 from ..tasks.metrics import summarise
 from .ensemble import Ensemble
@@ -101,6 +102,12 @@ def predict(
         result.embedded_patches = getattr(found.source, "embedded_patches", 0)
 
     seen = known.seen(cohort.patients, ensemble.folds) if known else set()
+    if verbose and known and seen and not any(known.originals.values()):
+        print(
+            f"Note     {len(seen)} patients count as seen by their ids alone. If those are equal by chance, "
+            "give --no-shared-ids",
+            file=sys.stderr,
+        )
     values = score_columns(cases, np.array(scores), settings.classes, bool(labels))
     for case, own in zip(cases, values, strict=True):
         origin = {
@@ -184,6 +191,19 @@ def _read_like_run(
         outcome = ("target", "time", "event", "censored", "endpoint")
         columns = replace(columns, **{name: getattr(trained, name) for name in outcome})
     columns = replace(columns, by=given.by or ("slide" if run.settings.by_slide else None), group_by=None)
+    if not (given.patient or given.slide):
+        with suppress(FeatureStoreError):  # This table need not have the columns that the run's had.
+            alike = replace(columns, patient=trained.patient, slide=trained.slide)
+            sheet = open_table(Path(path), alike)
+            if all(sheet.find(name) is not None for name in (trained.patient, trained.slide) if name):
+                columns = alike
+    # On ids of another style, the run's pattern could pool strangers.
+    if (
+        trained.patient_pattern
+        and not given.patient_pattern
+        and read_labels(path, columns, roster).suspicions
+    ):
+        columns = replace(columns, patient_pattern=trained.patient_pattern)
     if given.where or not trained.where:
         return read_labels(path, columns, roster)
     try:

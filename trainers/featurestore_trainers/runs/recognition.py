@@ -85,6 +85,8 @@ class Recogniser:
                 *map(self._roster.patient_of, case.slides),
                 *map(barcode_patient, case.slides),
             }
+            if pattern := run.settings.columns.patient_pattern:
+                owners |= {match[1] for slide in case.slides if (match := re.match(pattern, slide))}
             if any(map(is_met, case.slides)) or owners & met_patients or any(map(is_known, owners)):
                 units.add(case.unit_name)
         return {case.id for case in cases if case.unit_name in units}

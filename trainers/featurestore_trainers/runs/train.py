@@ -115,7 +115,7 @@ def train(
                 classes=tuple(sorted({case.label for case in cohort.patients if case.label})),
                 columns=columns,
                 private_conditions=table.private_conditions,
-                slide_rule=slide_rule,
+                slide_rule=slide_rule.under(table),
                 by_slide=table.by_slide,
                 recipe=store.recipe,
                 patch_filter=store.patch_filter,

@@ -12,7 +12,7 @@ from ..models.base import Model
 _NEVER_CHECKED_BYTES = 1 << 29
 _WORTH_SAYING_BYTES = 4 << 30
 # Without gradients, a layer's output is freed once the next has read it.
-_PREDICTING_SHARE = 0.5
+_PREDICTING_SHARE = 0.4
 
 
 def check_memory(
