@@ -14,7 +14,7 @@ from torchmil.datasets import ProcessedMILDataset
 
 from featurestore.core.grid import z_sorted
 from featurestore_trainers import MODELS, Case
-from featurestore_trainers.tasks.objectives import Classification
+from featurestore_trainers.tasks import Classification
 from featurestore_trainers.training.feeding import Feeder
 from featurestore_trainers.training.loop import Trainer
 from made_stores import store_of

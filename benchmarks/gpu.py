@@ -29,7 +29,7 @@ from featurestore.encoders.weights import build_model
 from featurestore.slides.pixels import resize
 from featurestore.system.threads import Threads
 from featurestore_trainers import MODELS, Pyramid
-from featurestore_trainers.tasks.objectives import Survival
+from featurestore_trainers.tasks import Survival
 from peers import TRANSFORM
 from timing import median_seconds, report
 
@@ -171,7 +171,7 @@ class DenseSlides:
 
 
 def step_row(name, slides, source, device):
-    model = MODELS[name](1024, Survival((1.0, 2.0, 3.0), 0.6)).to(device)
+    model = MODELS[name](1024, Survival(bin_edges=(1.0, 2.0, 3.0), censored_weight=0.6)).to(device)
     optimizer = model.survival_schedule.make_optimizer(model.parameters())
     targets = torch.ones(slides, 2, dtype=torch.int64, device=device)
 

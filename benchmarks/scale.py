@@ -18,7 +18,7 @@ from featurestore.core.grid import z_sorted
 from featurestore.ingest import scheduler
 from featurestore.ingest.jobs import Job, Outcome
 from featurestore.ingest.pool import open_pool
-from featurestore.ingest.worker import Pulse
+from featurestore.ingest.worker import Progress
 from featurestore.slides.discover import SlideFile
 from featurestore.store.publishing import Publisher
 from featurestore.store.writing import create_set
@@ -86,8 +86,8 @@ class SimulatedWorker:
             0,
         )
 
-    def pulse(self):
-        return None, Pulse(self.steps, {}, {"busy": self.busy})
+    def progress(self):
+        return None, Progress(self.steps, {}, {"busy": self.busy})
 
     def run(self, job):
         with self.turn:
@@ -96,7 +96,7 @@ class SimulatedWorker:
         update = stage(self.store, job.file.slide, LEVELS)
         return Outcome(
             job, [(replace(update, record=replace(update.record, thumbnail=os.urandom(150_000))), 16)]
-        ), self.pulse()[1]
+        ), self.progress()[1]
 
 
 def driver(workers=64, slides_each=16):
@@ -109,7 +109,7 @@ def driver(workers=64, slides_each=16):
         store = create_set(Path(folder), "s", Recipe(width=32))
         setup = SimpleNamespace(device="cpu", pickled_stores=pickle.dumps(store))
         running = scheduler.Scheduler(pool, jobs, setup, workers, 600, print)
-        running.roll_call()
+        running.start_workers()
         began, cpu_before = time.perf_counter(), time.process_time()
         with Publisher(store, IngestResult("", "")) as publisher:
             while running.has_work:

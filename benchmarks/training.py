@@ -12,13 +12,13 @@ import torch
 from featurestore import open_store
 from featurestore.core.grid import z_sorted
 from featurestore_trainers import MODELS, Pyramid
-from featurestore_trainers.tasks.objectives import Survival
+from featurestore_trainers.tasks import Survival
 from made_stores import store_of
 from plain_paths import PlainPaths, dense_grids
 from timing import FS, SCRATCH, main, median_seconds, peak_bytes, report
 
 LEVELS = (0.625, 1.25, 2.5, 5.0, 10.0)
-SURVIVAL = Survival((1.0, 2.0, 3.0), 0.6)
+SURVIVAL = Survival(bin_edges=(1.0, 2.0, 3.0), censored_weight=0.6)
 RNG = np.random.default_rng(0)
 FEATURES = RNG.standard_normal((20000, 1024), np.float32).astype(np.float16)
 

@@ -3,7 +3,6 @@ from .api import open_store as open_store
 from .core.bags import Bag as Bag
 from .core.bags import Children as Children
 from .core.bags import Lookup as Lookup
-from .core.bags import PatchFilter as PatchFilter
 from .core.bags import PatchSource as PatchSource
 from .core.errors import FeatureStoreError as FeatureStoreError
 from .core.errors import NotFoundError as NotFoundError
@@ -24,12 +23,18 @@ from .core.identity import cell_slide_id as cell_slide_id
 from .core.identity import loose_id as loose_id
 from .core.identity import patient_key as patient_key
 from .core.identity import slide_id as slide_id
+from .core.options import about as about
+from .core.options import as_numbers as as_numbers
+from .core.options import option as option
+from .core.options import with_keywords as with_keywords
+from .core.patch_filter import PatchFilter as PatchFilter
 from .core.recipe import Recipe as Recipe
 from .core.schema import SlideRecord as SlideRecord
 from .core.schema import feature_matrix as feature_matrix
 from .core.sites import barcode_site as barcode_site
 from .core.sites import barcode_site_code as barcode_site_code
 from .core.sites import hospital_of as hospital_of
+from .core.wording import for_the_shell as for_the_shell
 from .embed.images import embed_image as embed_image
 from .embed.images import patch_images as patch_images
 from .embed.on_demand import open_slide_files as open_slide_files
@@ -53,9 +58,14 @@ from .system.files import written_whole as written_whole
 from .system.limits import available_memory_bytes as available_memory_bytes
 from .system.limits import describe_exhaustion as describe_exhaustion
 from .system.progress import progress_bar as progress_bar
+from .system.progress import say as say
 from .system.spreadsheets import Sheet as Sheet
 from .system.spreadsheets import as_number as as_number
 from .system.spreadsheets import is_missing as is_missing
 from .system.spreadsheets import plain_name as plain_name
 from .system.spreadsheets import read_sheet as read_sheet
+from .system.spreadsheets import sheet_of_frame as sheet_of_frame
 from .system.spreadsheets import write_csv as write_csv
+from .system.user_code import load_named as load_named
+
+__version__: str

@@ -30,7 +30,7 @@ class FakePool:
 
             return SimpleNamespace(remote=call)
 
-        return SimpleNamespace(**{method: remote(method) for method in ("start", "run", "pulse")})
+        return SimpleNamespace(**{method: remote(method) for method in ("start", "run", "progress")})
 
     def kill(self, actor):
         pass

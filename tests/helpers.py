@@ -13,6 +13,7 @@ import tifffile
 from featurestore import open_store
 from featurestore.core.grid import z_sorted
 
+TESTS = Path(__file__).parent
 FS = str(Path(sys.executable).with_name("fs"))
 
 

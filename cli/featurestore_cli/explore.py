@@ -10,16 +10,19 @@ import featurestore
 import featurestore_trainers as trainers
 from featurestore import FeatureStoreError, UsageError
 
-from .option_groups import PatientColumn, SlideColumn, Where, filter_options, with_options
+from .option_groups import with_options
 from .options import (
     DEFAULT_STORE,
     EncoderOption,
     JsonOption,
+    ModelOption,
+    PatientColumn,
     RunStoreOption,
     SetOption,
+    SlideColumn,
     StoreOption,
     WeightsOption,
-    parse_numbers,
+    Where,
 )
 from .output import counted, print_json, print_table
 
@@ -33,7 +36,7 @@ _SHEET_SUFFIXES = (".png", ".jpg", ".pdf")
 _LISTED_FLAGS = 10
 
 
-@with_options(patch_filter=filter_options)
+@with_options(patch_filter=featurestore.PatchFilter)
 def search(
     slide: Annotated[
         str | None, Argument(metavar="SLIDE", help="Alone, it finds the slides most like it.")
@@ -62,7 +65,7 @@ def search(
     exclude: Annotated[str | None, Option(metavar="slide|patient", help="Leave out the query's own.")] = None,
     per_slide: Annotated[int | None, Option(help="At most this many hits on a slide.")] = None,
     *,
-    patch_filter: "featurestore.PatchFilter",
+    patch_filter: featurestore.PatchFilter,
     exact: Annotated[bool, Option("--exact", help="Do not use the index.")] = False,
     output: Annotated[
         Path | None,
@@ -82,12 +85,14 @@ def search(
     if where and not label_file:
         raise UsageError("--where needs --labels.")
     of_patches = bool(at or point or image or vector)
-    if output and output.suffix not in (".csv", *_SHEET_SUFFIXES * of_patches):
+    if output and output.suffix not in (".csv", *(_SHEET_SUFFIXES if of_patches else ())):
         raise UsageError("--output ends in .csv or, for a contact sheet of patches, in .png, .jpg or .pdf.")
     if output and label_file and output.exists() and output.samefile(label_file):
         raise UsageError(f"--output would overwrite {label_file}.")
     level = (
-        None if magnification in (None, "all") else parse_numbers(magnification or "", "-m", "20", count=1)[0]
+        None
+        if magnification in (None, "all")
+        else featurestore.as_numbers(magnification or "", "-m", "20", count=1)[0]
     )
     opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
     own = slide and opened.slide_named(slide)
@@ -132,8 +137,8 @@ def _query(
     store: "featurestore.Store", slide: str, at: str | None, point: str | None, level: float | None
 ) -> object:
     if at:
-        return slide, *parse_numbers(at, "--at", "20,3,4", count=3)
-    x, y = parse_numbers(point or "", "--point", "5120,2048", count=2)
+        return slide, *featurestore.as_numbers(at, "--at", "20,3,4", count=3)
+    x, y = featurestore.as_numbers(point or "", "--point", "5120,2048", count=2)
     levels = store.magnifications(slide)
     return store.patch_at(slide, level if level in levels else max(levels, default=0), x, y)
 
@@ -211,6 +216,7 @@ def report(
     heatmaps: Annotated[
         int | None, Option(min=0, help="For runs: draw only this many slides each, the most wrong first.")
     ] = None,
+    model: ModelOption = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
     as_json: JsonOption = False,
@@ -219,7 +225,9 @@ def report(
     if bool(label_file) != bool(colour_by) or (runs and label_file):
         raise UsageError("--labels and --colour-by go together, in a report on the store.")
     if runs:
-        page = trainers.report_runs(runs, output or runs[0] / "report", store, feature_set, heatmaps=heatmaps)
+        page = trainers.report_runs(
+            runs, output or runs[0] / "report", store, feature_set, model=model, heatmaps=heatmaps
+        )
         print_json({"page": page}) if as_json else print(f"Wrote {page}.")
         return
     from featurestore.reports import report_cohort

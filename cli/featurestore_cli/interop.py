@@ -8,7 +8,7 @@ from typer import Argument, Option
 import featurestore
 
 from .ingest import report_results
-from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption, parse_numbers
+from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption
 from .output import counted, print_json
 
 
@@ -85,7 +85,9 @@ def export(
         folder,
         file_format.lower(),
         slides=slides or None,
-        magnifications=parse_numbers(magnifications, "--magnifications", "10,20") if magnifications else None,
+        magnifications=featurestore.as_numbers(magnifications, "--magnifications", "10,20")
+        if magnifications
+        else None,
         overwrite=overwrite,
     )
     if as_json:

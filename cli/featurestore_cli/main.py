@@ -1,54 +1,42 @@
 """The command list, and how errors end."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from featurestore import FeatureStoreError, UsageError
+from featurestore import FeatureStoreError, UsageError, __version__, for_the_shell
 
 from . import demo, explore, ingest, interop, maintain, query, results, train
+from .parsing import StagedGroup, StrictCommand
 from .process import STOPPED_STATUS, Stopping, settle_process
-from .strict_command import StrictCommand
 
 # Commands import what they need when they run, so that --help is instant.
 app = typer.Typer(
     help="From whole-slide images to a queryable feature store and trained models.",
+    cls=StagedGroup,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (
-    demo.demo,
-    ingest.ingest,
-    ingest.encoders,
-    query.status,
-    query.query,
-    explore.search,
-    explore.index,
-    explore.report,
-    maintain.exclude,
-    maintain.remove,
-    maintain.verify,
-    maintain.gc,
-    interop.import_,
-    interop.export,
-    train.labels,
-    train.models,
-    train.train,
-    results.compare,
-    results.predict,
-    results.heatmap,
-):
-    app.command(command.__name__.rstrip("_"), cls=StrictCommand)(command)
+_STAGES: dict[str, list[Callable[..., None]]] = {
+    "Start here": [demo.demo],
+    "From slides to features": [ingest.ingest, ingest.encoders, interop.import_],
+    "Look at the features": [query.status, explore.report, query.query, explore.search, interop.export],
+    "Train": [train.labels, train.models, train.train],
+    "Use a trained model": [results.compare, results.predict, results.heatmap],
+    "Look after the store": [maintain.exclude, maintain.remove, explore.index, maintain.verify, maintain.gc],
+}
+for stage, commands in _STAGES.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), cls=StrictCommand, rich_help_panel=stage)(command)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"wsi-featurestore {version('wsi-featurestore')}")
+        print(f"wsi-featurestore {__version__}")
         raise typer.Exit
 
 
@@ -59,6 +47,7 @@ def _options(
     pass
 
 
+@for_the_shell()
 def main() -> None:
     settle_process()
     stopping = Stopping()
@@ -76,6 +65,9 @@ def main() -> None:
 
 def describe_error(error: BaseException) -> str | None:
     """None for one that is the program's own fault, and so should show its traceback."""
+    if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("featurestore"):
+        return f"This needs {error.name}, which is not installed. Install all of wsi-featurestore, "
+        "not its reader."
     if not isinstance(error, FeatureStoreError | SystemExit):
         from featurestore import describe_exhaustion
 

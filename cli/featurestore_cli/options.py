@@ -5,7 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from featurestore import UsageError
+from featurestore.ingest import IngestOptions
+from featurestore_trainers import LabelColumns, TrainOptions
+
+from .option_groups import flag_of
 
 DEFAULT_STORE = "fs-store"
 
@@ -23,23 +26,16 @@ SetOption = Annotated[
     str | None, Option("--set", metavar="SET", help="The feature set, if there are several.")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-DeviceOption = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes CUDA where there is a GPU.")]
 WeightsOption = Annotated[
     Path | None, Option(metavar="FILE", help="The encoder's weights, instead of a download.")
 ]
-MaxPatchesOption = Annotated[
-    int | None, Option(metavar="N", help="Read an even sample of N patches of any larger slide.")
+ModelOption = Annotated[
+    list[str] | None, Option("--model", metavar="FILE.py:NAME", help="The code of a model of your own.")
 ]
-MppOption = Annotated[float | None, Option(help="µm per pixel, for slides that state no usable scale.")]
-ForceMppOption = Annotated[bool, Option("--force-mpp", help="Use --mpp even for slides that state a scale.")]
-
-
-def parse_numbers(text: str, option: str, example: str, count: int | None = None) -> list[float]:
-    """Comma-separated numbers. A magnification may end in x."""
-    try:
-        numbers = [float(part.strip().rstrip("xX×")) for part in text.split(",")]
-    except ValueError:
-        numbers = []
-    if not numbers or count not in (None, len(numbers)):
-        raise UsageError(f"{option} takes numbers as in {example}, not {text!r}.")
-    return numbers
+DeviceOption = Annotated[str, flag_of(TrainOptions, "device")]
+MaxPatchesOption = Annotated[int | None, flag_of(TrainOptions, "max_patches")]
+MppOption = Annotated[float | None, flag_of(IngestOptions, "mpp")]
+ForceMppOption = Annotated[bool, flag_of(IngestOptions, "force_mpp")]
+PatientColumn = Annotated[str | None, flag_of(LabelColumns, "patient")]
+SlideColumn = Annotated[str | None, flag_of(LabelColumns, "slide")]
+Where = Annotated[list[str] | None, flag_of(LabelColumns, "where")]

@@ -41,6 +41,18 @@ class _Expendable(io.FileIO):
         return len(data)
 
 
+class _Printer(logging.Handler):
+    """The library's log, on stderr and above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+_PRINTER = _Printer()
+
+
 def settle_process() -> None:
     if sys.stderr is None:
         # The next file to be opened would otherwise become descriptor 2, and get the libraries' messages.
@@ -52,5 +64,8 @@ def settle_process() -> None:
         sys.stderr = io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal has no ×.
+    logger = logging.getLogger("featurestore")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_PRINTER)
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A damaged file gets a message of ours.
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # Its callers bring their own threads.

@@ -10,14 +10,15 @@ from typer import Argument, Option
 import featurestore
 from featurestore import UsageError
 
-from .option_groups import filter_options, with_options
-from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption, parse_numbers
+from .option_groups import with_options
+from .options import DEFAULT_STORE, JsonOption, SetOption, StoreOption
 from .output import counted, print_json, print_table
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _PREVIEW_VALUES = 4
+_IMAGES_PER_READ = 256
 _MEASURES = ("tissue", "ink", "sharpness")
 
 
@@ -35,7 +36,9 @@ def status(
         return
     for number, report in enumerate(reports):
         recipe = featurestore.Recipe.from_dict(report["recipe"])
-        print("\n" * bool(number) + f"Set {report['feature_set']}, version {report['version']}")
+        if number:
+            print()
+        print(f"Set {report['feature_set']}, version {report['version']}")
         states = ", ".join(f"{count} {state}" for state, count in report["counts"].items())
         levels = [f"{n:,} at {featurestore.format_levels([float(m)])}" for m, n in report["patches"].items()]
         print_table(
@@ -63,20 +66,19 @@ def _report(store: "featurestore.Store") -> dict[str, Any]:
 
 
 def _describe(row: dict[str, Any]) -> str:
-    patches = counted(sum(row["patches"]), "patch", "patches")
-    scale = f", {row['mpp']:.4g} µm/px ({row['mpp_source']})" if row["mpp"] else ""
-    patient = f", patient {row['patient']}" if row["patient"] else ""
-    excluded = f"; left out of training: {row['excluded']}" if row["excluded"] else ""
-    return (
-        patches
-        + scale
-        + patient
-        + excluded
-        + f", {len(row['lost_patches'])} lost to damaged tiles" * bool(row["lost_patches"])
-    )
+    parts = [counted(sum(row["patches"]), "patch", "patches")]
+    if row["mpp"]:
+        parts.append(f"{row['mpp']:.4g} µm/px ({row['mpp_source']})")
+    if row["lost_patches"]:
+        parts.append(f"{len(row['lost_patches'])} lost to damaged tiles")
+    if row["patient"]:
+        parts.append(f"patient {row['patient']}")
+    if row["excluded"]:
+        parts.append(f"left out of training: {row['excluded']}")
+    return ", ".join(parts)
 
 
-@with_options(patch_filter=filter_options)
+@with_options(patch_filter=featurestore.PatchFilter)
 def query(
     slide: Annotated[
         str, Argument(metavar="SLIDE", help="The slide's id: its file name less the extension.")
@@ -94,26 +96,32 @@ def query(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Write all rows to a .parquet or .npz file."),
     ] = None,
+    images: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each patch as a PNG file, from the slide's file.")
+    ] = None,
     *,
-    patch_filter: "featurestore.PatchFilter",
+    patch_filter: featurestore.PatchFilter,
     limit: Annotated[int | None, Option(min=0, help="Rows to print. Default: 10, or all as JSON.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print or save one slide's patches and features."""
     if output and output.suffix not in (".parquet", ".npz"):
         raise UsageError(f"--output must end in .parquet or .npz, unlike {output}.")
-    levels = parse_numbers(magnifications, "--magnification", "10,20") if magnifications else None
-    box = parse_numbers(region, "--region", "0,0,4096,4096", count=4) if region else None
+    levels = featurestore.as_numbers(magnifications, "--magnification", "10,20") if magnifications else None
+    box = featurestore.as_numbers(region, "--region", "0,0,4096,4096", count=4) if region else None
     opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
     slide = opened.slide_named(slide)
     rows = opened.read_table(slide, levels, (box[0], box[1], box[2], box[3]) if box else None)
     patches = counted(len(rows), "patch", "patches")
     if output:
         _save(rows, output)
+    if images:
+        _save_images(opened, rows, images)
+    if output or images:
         if as_json:
-            print_json({"output": output, "patches": len(rows)})
+            print_json({"output": output, "images": images, "patches": len(rows)})
         else:
-            print(f"Wrote {patches} to {output}.")
+            print(f"Wrote {patches} to {' and '.join(str(place) for place in (output, images) if place)}.")
     elif as_json:
         print_json(rows.slice(0, limit).to_pylist())
     else:
@@ -148,3 +156,16 @@ def _save(rows: "pa.Table", path: Path) -> None:
             xy=np.column_stack([rows["x"].fill_null(-1), rows["y"].fill_null(-1)]),
             **{name: rows[name] for name in _MEASURES},
         )
+
+
+def _save_images(store: "featurestore.Store", rows: "pa.Table", folder: Path) -> None:
+    import PIL.Image
+
+    with featurestore.progress_bar("Writing pictures", len(rows)) as bar:
+        for start in range(0, len(rows), _IMAGES_PER_READ):
+            keys = rows.select(["slide", "magnification", "u", "v"]).slice(start, _IMAGES_PER_READ)
+            for key, image in zip(keys.to_pylist(), store.images(keys), strict=True):
+                path = folder / "{slide}_{magnification:g}x_{u}_{v}.png".format(**key)
+                with featurestore.written_whole(path) as partial:
+                    PIL.Image.fromarray(image).save(partial, "PNG", compress_level=1)
+                bar.update()

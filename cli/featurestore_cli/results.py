@@ -12,13 +12,14 @@ import featurestore
 import featurestore_trainers as trainers
 from featurestore import UsageError
 
-from .option_groups import label_options, with_options
+from .option_groups import with_options
 from .options import (
     DeviceOption,
     EncoderOption,
     ForceMppOption,
     JsonOption,
     MaxPatchesOption,
+    ModelOption,
     MppOption,
     RunStoreOption,
     SetOption,
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="A folder that `fs train` wrote, or its model/.")]
 
 
-@with_options(columns=label_options)
+@with_options(omit=["group_by"], columns=trainers.LabelColumns)
 def predict(
     run: RunArgument,
     output: Annotated[
@@ -47,7 +48,7 @@ def predict(
         Option("--labels", metavar="FILE", help="Score against these, read as in training by default."),
     ] = None,
     *,
-    columns: "trainers.LabelColumns",
+    columns: trainers.LabelColumns,
     fold: Annotated[int | None, Option(help="Use this fold's model instead of all.")] = None,
     shared_ids: Annotated[
         bool | None,
@@ -57,6 +58,7 @@ def predict(
         ),
     ] = None,
     max_patches: MaxPatchesOption = None,
+    model: ModelOption = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
     encoder: EncoderOption = None,
@@ -72,7 +74,7 @@ def predict(
     if label_file and output.exists() and output.samefile(label_file):
         raise UsageError(f"--output would overwrite {label_file}.")
     output.parent.mkdir(parents=True, exist_ok=True)
-    trained = trainers.open_model(run)
+    trained = trainers.open_model(run, model)
     result = trainers.predict(
         trained,
         files or trained.open_store(store, feature_set),
@@ -123,13 +125,14 @@ def heatmap(
         int | None, Option(help="Default: the fold that held the slide out, or else all.")
     ] = None,
     max_patches: MaxPatchesOption = None,
+    model: ModelOption = None,
     store: RunStoreOption = None,
     feature_set: SetOption = None,
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Draw where a model looked, and write it as GeoJSON for QuPath."""
-    trained = trainers.open_model(run)
+    trained = trainers.open_model(run, model)
     opened = trained.open_store(store, feature_set)
     slide = opened.slide_named(slide)
     attention = trainers.slide_attention(trained, opened, slide, fold, device, max_patches)

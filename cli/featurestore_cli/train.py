@@ -1,7 +1,7 @@
 """Commands that read labels and train."""
 
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -11,28 +11,25 @@ import featurestore
 import featurestore_trainers as trainers
 from featurestore import UsageError
 
-from .option_groups import filter_options, label_options, with_options
+from .option_groups import with_options
 from .options import (
     DEFAULT_STORE,
-    DeviceOption,
     JsonOption,
-    MaxPatchesOption,
     SetOption,
     StoreOption,
-    parse_numbers,
 )
 from .output import print_json, print_rows
 from .results import print_standings
 
 
-@with_options(columns=label_options)
+@with_options(omit=["group_by"], columns=trainers.LabelColumns)
 def labels(
     file: Annotated[Path, Argument(metavar="FILE", help="CSV, TSV, zipped CSV, Parquet or xlsx.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="CSV", help="Write one row a patient.")
     ] = None,
     *,
-    columns: "trainers.LabelColumns",
+    columns: trainers.LabelColumns,
     as_json: JsonOption = False,
 ) -> None:
     """Show how a clinical table is understood, and who is left out."""
@@ -47,10 +44,16 @@ def labels(
         print(*table.describe(), *table.describe_kept(), sep="\n")
 
 
-@with_options(columns=label_options, patch_filter=filter_options)
+@with_options(
+    columns=trainers.LabelColumns,
+    training=trainers.TrainOptions,
+    slide_rule=trainers.SlideRule,
+    patch_filter=featurestore.PatchFilter,
+)
 def train(
     models: Annotated[
-        list[str], Argument(metavar="MODEL", help="paths, ht-mil, abmil, linear... See `fs models`.")
+        list[str],
+        Argument(metavar="MODEL", help="paths, ht-mil, abmil, linear... See `fs models`. Or FILE.py:NAME."),
     ],
     label_file: Annotated[
         Path, Option("--labels", metavar="FILE", help="A table keyed by slide or by patient.")
@@ -59,85 +62,18 @@ def train(
         Path, Option("--out", "-o", metavar="RUN", help="The run's folder; RUN/MODEL for several models.")
     ],
     *,
-    columns: "trainers.LabelColumns",
-    folds: Annotated[int | None, Option(help="Stratified, by patient. Default: 5.")] = None,
-    splits: Annotated[Path | None, Option(metavar="DIR", help="Folds from splits_K.csv files.")] = None,
-    splits_by: Annotated[
-        str | None, Option(metavar="slide|patient", help="What the split files list, if it could be either.")
-    ] = None,
-    group_by: Annotated[
-        str | None,
-        Option(metavar="COL", help="Keep each value, such as each site, on one side of every fold."),
-    ] = None,
-    epochs: Annotated[int | None, Option(help="Default: the model's paper's.")] = None,
-    lr: Annotated[float | None, Option(help="The learning rate. Default: the model's paper's.")] = None,
-    batch_size: Annotated[
-        int | None, Option(help="Patients in each update. Default: the model's paper's.")
-    ] = None,
-    magnifications: Annotated[
-        str | None,
-        Option(
-            "--magnifications",
-            "--magnification",
-            metavar="M,M...",
-            help="A one-level model takes the finest.",
-        ),
-    ] = None,
-    option: Annotated[
-        list[str] | None,
-        Option("--option", "-O", metavar="NAME=VALUE", help="As listed by `fs models MODEL`. Repeatable."),
-    ] = None,
-    standardize: Annotated[
-        bool, Option(help="Scale features by the training patients' mean and spread.")
-    ] = True,
-    views: Annotated[bool, Option(help="Train on the set's augmented views too, if it has any.")] = True,
-    patch_filter: "featurestore.PatchFilter",
-    include_frozen: Annotated[
-        bool, Option("--include-frozen", help="Use TCGA's frozen sections too.")
-    ] = False,
-    include_normal: Annotated[bool, Option("--include-normal", help="Use TCGA's normal tissue too.")] = False,
-    first_slide: Annotated[
-        bool, Option("--first-slide", help="Use one slide a patient instead of all.")
-    ] = False,
-    max_patches: MaxPatchesOption = None,
-    seed: Annotated[int, Option(help="Decides the folds, the initial weights and the order.")] = 0,
+    columns: trainers.LabelColumns,
+    training: trainers.TrainOptions,
+    slide_rule: trainers.SlideRule,
+    patch_filter: featurestore.PatchFilter,
     store: StoreOption = DEFAULT_STORE,
     feature_set: SetOption = None,
-    device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Cross-validate models on stored features. Run it again to resume."""
-    if malformed := [text for text in option or () if "=" not in text]:
-        raise UsageError(f"--option takes NAME=VALUE, as in top_k=10, not {malformed[0]!r}.")
-    common = {"epochs": epochs, "lr": lr, "batch_size": batch_size}
-    options: dict[str, object] = {name: value for name, value in common.items() if value is not None}
-    for name, _, value in (text.partition("=") for text in option or ()):
-        if (name := name.replace("-", "_")) in options:
-            raise UsageError(f"{name} takes one value, and was given twice.")
-        options[name] = value
-    start = trainers.train  # Importing torch takes seconds, in which an open version could be cleaned up.
-    opened = featurestore.open_store(store, feature_set).filtered(**vars(patch_filter))
+    groups = {"training": training, "slide_rule": slide_rule, "patch_filter": patch_filter}
     try:
-        runs = start(
-            [model.lower() for model in models],
-            opened,
-            label_file,
-            out,
-            replace(columns, group_by=group_by),
-            folds=folds,
-            splits=splits,
-            splits_by=splits_by,
-            max_patches=max_patches,
-            options=options,
-            magnifications=parse_numbers(magnifications, "--magnifications", "5,10")
-            if magnifications
-            else None,
-            slide_rule=trainers.SlideRule(include_frozen, include_normal, first_slide),
-            standardize=standardize,
-            views=views,
-            seed=seed,
-            device=device,
-        )
+        runs = trainers.train(models, store, label_file, out, columns, feature_set=feature_set, **groups)
     except KeyboardInterrupt:
         print("Stopped. The same command resumes.", file=sys.stderr)
         raise
@@ -162,5 +98,6 @@ def models(
         ]
     else:
         headers = ["option", "classification", "survival", "about"]
-        rows = trainers.model_class(name.lower()).describe_options()
+        (model,) = trainers.find_models([name]).values()
+        rows = model.describe_options()
     print_rows(rows, headers, as_json)

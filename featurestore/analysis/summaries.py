@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.bags import PatchFilter
 from ..core.errors import NotFoundError
+from ..core.patch_filter import PatchFilter
 
 if TYPE_CHECKING:
     from ..store.snapshot import Snapshot

@@ -2,41 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .errors import UsageError
 from .grid import Keys
 from .recipe import Recipe
 
 
-@dataclass(frozen=True)
-class PatchFilter:
-    """Which patches to read. Each measure runs from 0 to 1, and one that is unknown passes."""
-
-    min_tissue: float = 0.0
-    max_ink: float = 1.0
-    min_sharpness: float = 0.0
-
-    def __post_init__(self) -> None:
-        if not all(0 <= bound <= 1 for bound in vars(self).values()):
-            raise UsageError("--min-tissue, --max-ink and --min-sharpness run from 0 to 1.")
-
-    def joined(self, other: "PatchFilter") -> "PatchFilter":
-        """The filter that keeps only what both keep."""
-        return PatchFilter(
-            max(self.min_tissue, other.min_tissue),
-            min(self.max_ink, other.max_ink),
-            max(self.min_sharpness, other.min_sharpness),
-        )
-
-    def keeps(self, tissue: NDArray[Any], ink: NDArray[Any], sharpness: NDArray[Any]) -> NDArray[np.bool_]:
-        return ~((tissue < self.min_tissue) | (ink > self.max_ink) | (sharpness < self.min_sharpness))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Bag:
     """Patches of a level: `features` (n, d), keys `uv` and corners `xy` (n, 2), and three measures."""
 
@@ -50,15 +25,25 @@ class Bag:
     def __len__(self) -> int:
         return len(self.uv)
 
+    def __getitem__(self, which: Any) -> Self:
+        """Some of the patches, by a position, a slice, positions or a mask, as in `bag[bag.ink < 0.1]`."""
+        rows = [which] if isinstance(which, int | np.integer) else which
+        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
 
-@dataclass(frozen=True)
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__}: {len(self):,} patches × {self.features.shape[1]} {self.features.dtype}>"
+        )
+
+
+@dataclass(frozen=True, repr=False)
 class Children(Bag):
     """`parent[i]` is the position, among the keys given, of the patch above patch i."""
 
     parent: NDArray[np.int64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Lookup(Bag):
     """Patch i answers request `request[i]`, and is key `asked[i]` of all the requests' keys end to end."""
 

@@ -4,9 +4,14 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from .wording import worded
+
 
 class FeatureStoreError(Exception):
     """Base of every error that is the input's fault rather than the program's."""
+
+    def __str__(self) -> str:
+        return worded(super().__str__())
 
 
 class UsageError(FeatureStoreError, ValueError):

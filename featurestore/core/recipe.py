@@ -46,9 +46,15 @@ class Recipe:
 
     def describe(self) -> str:
         placed = {"grid": "", "free": ", on no one grid", "none": ", without coordinates"}[self.coordinates]
-        views = f", with {self.views} augmented view{'s' * (self.views > 1)}" if self.views else ""
-        extras = ", ICC-corrected" * self.icc + views
-        return f"{self.encoder or 'unknown encoder'}, {self.width} wide, {self.dtype}{placed}{extras}"
+        words = f"{self.encoder or 'unknown encoder'}, {self.width} wide, {self.dtype}{placed}"
+        if self.icc:
+            words += ", ICC-corrected"
+        if self.views:
+            words += f", with {self.views} augmented {'view' if self.views == 1 else 'views'}"
+        return words
+
+    def __repr__(self) -> str:
+        return f"<Recipe: {self.describe()}>"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

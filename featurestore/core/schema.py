@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .checksums import record_checksum
-from .grid import Keys
+from .grid import Keys, format_levels
 from .recipe import Recipe
 
 FORMAT_VERSION = 2
@@ -128,6 +128,10 @@ class SlideRecord:
     min_tissue: float | None = None
     first_checksum: str | None = None
     patch_filter: str | None = None
+
+    def __repr__(self) -> str:
+        detail = self.reason or f"{sum(self.patches):,} patches at {format_levels(self.magnifications)}"
+        return f"<SlideRecord {self.slide!r}: {self.status}, {detail}>"
 
     @property
     def content(self) -> str:

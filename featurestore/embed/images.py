@@ -1,7 +1,7 @@
 """Single patches as pictures: embedding a user's, and reading stored ones back from their slides."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -53,3 +53,20 @@ def patch_images(
             if discover([record.path]).files[0].size_bytes == record.size_bytes:
                 return [slide.read_cell(base_px * base / m, size_px, u, v, record.aspect) for m, u, v in keys]
     return None
+
+
+def images_of(
+    keys: Sequence[tuple[str, float, int, int]], records: Mapping[str, SlideRecord], recipe: Recipe
+) -> list[Image]:
+    """In the order asked. Each slide is opened once."""
+    by_slide: dict[str, list[tuple[float, int, int]]] = {}
+    for key in keys:
+        by_slide.setdefault(key[0], []).append(key[1:])
+    pictures = {}
+    for slide, own in by_slide.items():
+        if (found := patch_images(records[slide], recipe, own)) is None:
+            path = records[slide].slide_path
+            cause = f"{path} is gone, changed or damaged" if path else "the store does not know its file"
+            raise NotFoundError(f"The pixels of {slide} cannot be read: {cause}.")
+        pictures[slide] = iter(found)
+    return [next(pictures[key[0]]) for key in keys]

@@ -10,9 +10,10 @@ import numpy as np
 from joblib import cpu_count
 from numpy.typing import ArrayLike, NDArray
 
-from ..core.bags import Lookup, PatchFilter
+from ..core.bags import Lookup
 from ..core.errors import FeatureStoreError, NotFoundError, SlideError, UsageError
 from ..core.grid import Keys, as_keys, format_levels, z_order
+from ..core.patch_filter import PatchFilter
 from ..core.recipe import Recipe
 from ..core.schema import MEASURE_COLUMNS, feature_matrix
 from ..encoders.devices import choose_device

@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
 
-from ..core.errors import UsageError
+from ..core.options import with_keywords
 from ..core.schema import ENCODER_SOURCE_KEY
 from ..encoders.devices import choose_device, count_gpus
 from ..encoders.engines import EnginePlan, plan_engine
@@ -21,46 +20,39 @@ from ..store.writing import create_set
 from ..system.files import scratch_folder
 from ..system.progress import progress_bar
 from .jobs import Job, Outcome
+from .options import IngestOptions
 from .planning import IngestPlan, plan_ingest
 from .pool import open_pool
 from .scheduler import Scheduler
 from .worker import Setup
 
-DEFAULT_TIMEOUT_S = 600
 
-
+@with_keywords(options=IngestOptions)
 def ingest(
-    paths: Location | Iterable[Location],
+    paths: Location | Iterable[Location] = (),
     store: Location = "fs-store",
     *,
-    device: str = "auto",
-    workers: int | None = None,
-    address: str | None = None,
-    timeout_s: float = DEFAULT_TIMEOUT_S,
-    **options: Any,
+    options: IngestOptions,
+    verbose: bool = True,
 ) -> IngestResult | list[IngestResult]:
-    """Embed whatever the sets lack. `options` are those of `plan_ingest`; a list of encoders gives a list."""
-    if (workers is not None and workers < 1) or not timeout_s > 0:
-        raise UsageError("--workers and --timeout must be above 0.")
+    """Tile and embed the slides in these files and folders, as far as the store still lacks them.
+
+    It returns what became of each slide, or a list of such results for a list of encoders. An encoder can
+    also be a torch module or a `CustomEncoder`. `verbose=False` silences progress and the log.
+    """
     recover_emptied_manifests(store_root(store))
-    plan = plan_ingest(paths, store, **options)
+    plan = plan_ingest(paths, store, options=options, verbose=verbose)
     results = {name: IngestResult(str(plan.root), name, unchanged=plan.unchanged[name]) for name in plan.sets}
     if plan.jobs or plan.statements:
-        _run(plan, results, device, workers, address, timeout_s)
+        _run(plan, results, options)
     for result in results.values():
         result.seconds = time.monotonic() - plan.began
-    is_several = isinstance(options.get("encoder"), list | tuple) or len(results) > 1
+    is_several = isinstance(options.encoder, list | tuple) or len(results) > 1
     return list(results.values()) if is_several else result
 
 
-def _run(
-    plan: IngestPlan,
-    results: Mapping[str, IngestResult],
-    device: str,
-    workers: int | None,
-    address: str | None,
-    timeout_s: float,
-) -> None:
+def _run(plan: IngestPlan, results: Mapping[str, IngestResult], options: IngestOptions) -> None:
+    device, address = options.device, options.address
     jobs = [job for job in plan.jobs if not job.download_problem and not job.needs_only_amending]
     sets = {name: each for name, each in plan.sets.items() if any(name in job.stored for job in jobs)}
     # On a cluster the GPUs are the nodes', and this one need have none.
@@ -103,8 +95,8 @@ def _run(
             paths,
             is_remote=bool(address),
         )
-        with closing(Scheduler(pool, jobs, setup, workers, timeout_s, plan.say)) as scheduler:
-            plan.say(f"Workers  {scheduler.roll_call()}")
+        with closing(Scheduler(pool, jobs, setup, options.workers, options.timeout_s, plan.say)) as scheduler:
+            plan.say(f"Workers  {scheduler.start_workers()}")
             began = time.monotonic()
             _follow(scheduler, jobs, publishers, plan.verbose)
             seconds = time.monotonic() - began

@@ -11,10 +11,12 @@ from ..core.grid import DEFAULT_MAGNIFICATIONS, base_magnification, format_level
 from ..core.recipe import Recipe
 from ..core.schema import ENCODER_SOURCE_KEY
 from ..embed.embedder import make_recipe
+from ..encoders.custom import CustomEncoder as CustomEncoder
 from ..encoders.resolve import ResolvedEncoder, is_import_path, resolve_encoder
 from ..store.locations import Root
 from ..store.snapshot import Snapshot
 from ..store.tables import check_set_name, default_set_name, has_table, metadata_of
+from .options import IngestOptions
 
 DEFAULT_ENCODER = "resnet50"
 # One reading of a slide feeds every set of a command, so they must agree on these.
@@ -31,11 +33,9 @@ class SetPlan:
     existing: Snapshot | None
 
 
-def plan_sets(
-    root: Root, encoder: Any, weights: Any, name: Any, levels: Sequence[float] | None, **settings: Any
-) -> tuple[dict[str, SetPlan], tuple[float, ...]]:
+def plan_sets(root: Root, options: IngestOptions) -> tuple[dict[str, SetPlan], tuple[float, ...]]:
     """The sets by name, and the levels to embed. Whatever is None comes from the set, if that exists."""
-    encoders, files, names = _listed(encoder), _listed(weights), _listed(name)
+    encoders, files, names = _listed(options.encoder), _listed(options.weights), _listed(options.name)
     count = len(encoders) or len(names) or 1
     if any(len(each) not in (0, count) for each in (files, names)):
         raise UsageError(
@@ -57,7 +57,8 @@ def plan_sets(
         found[key] = resolved, source, existing
 
     stored = [existing for *_, existing in found.values() if existing]
-    levels = tuple(sorted(set(levels or _usual_levels(stored))))
+    levels = tuple(sorted(set(options.magnifications or _usual_levels(stored))))
+    settings = {field: getattr(options, field) for field in (*_SHARED_FIELDS, "dtype")}
     given = {field: value for field, value in settings.items() if value is not None}
     sets = {}
     for key, (resolved, source, existing) in found.items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import cv2
 
 from ..core.errors import FeatureStoreError, SlideError, StoreWriteError, brief
+from ..core.wording import for_the_shell
 from ..embed.embedder import Embedder, Encoding
 from ..encoders.engines import EnginePlan
 from ..encoders.resolve import file_sha256
@@ -33,7 +34,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Progress:
     """`steps` rises while anything moves. `patches` is (embedded, in all) for each slide under way."""
 
     steps: int = 0
@@ -59,21 +60,22 @@ class Worker:
             for name, plan in setup.engines.items()
         }
         self._embedder = Embedder(encodings, cores)
-        self._progress: dict[str, tuple[int, int]] = {}
+        self._patches: dict[str, tuple[int, int]] = {}
         self._reads, self._storage_seconds = 0, 0.0
 
-    def pulse(self) -> tuple[None, Pulse]:
+    def progress(self) -> tuple[None, Progress]:
         readers, lanes = self._embedder.readers, self._embedder.lanes
         seconds = {
             "storage": self._storage_seconds,
             "decoding": readers.busy_seconds,
             "the encoder": lanes.busy_seconds,
         }
-        return None, Pulse(self._reads + readers.steps + lanes.steps, dict(self._progress), seconds)
+        return None, Progress(self._reads + readers.steps + lanes.steps, dict(self._patches), seconds)
 
-    def run(self, job: Job) -> tuple[Outcome, Pulse]:
+    @for_the_shell()
+    def run(self, job: Job) -> tuple[Outcome, Progress]:
         def report(done: int, total: int) -> None:
-            self._progress[job.file.slide] = done, total
+            self._patches[job.file.slide] = done, total
 
         try:
             marks = change_marks(job.file.parts)
@@ -93,8 +95,8 @@ class Worker:
             outcome = job.failure(str(error))
         except Exception as error:  # A decoder can raise anything, and the slide must still fail alone.
             outcome = job.failure(f"Unexpected {type(error).__name__}: {error}")
-        self._progress.pop(job.file.slide, None)
-        return outcome, self.pulse()[1]
+        self._patches.pop(job.file.slide, None)
+        return outcome, self.progress()[1]
 
     def _count_read(self, seconds: float) -> None:
         self._storage_seconds += seconds

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 
-from ..core.bags import PatchFilter
 from ..core.errors import FeatureStoreError
 from ..core.facts import Kind, Statement
 from ..core.freshness import Action, Offer, clash_with, next_action
+from ..core.patch_filter import PatchFilter
 from ..core.schema import UNFINISHED_KEY, SlideRecord, new_revision
 from ..store import tables
 from ..store.durable import set_metadata, writing_to

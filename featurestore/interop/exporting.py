@@ -7,9 +7,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from xxhash import xxh3_128
 
-from ..core.bags import PatchFilter
 from ..core.errors import FeatureStoreError, NotFoundError, UsageError
 from ..core.grid import format_levels
+from ..core.patch_filter import PatchFilter
 from ..store.locations import Location, list_folder, store_root
 from ..store.snapshot import Snapshot
 from ..store.tables import default_set_name

@@ -1,7 +1,6 @@
 """Other tools' features into the store: slide by slide, each atomically, and resumably."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,13 +16,14 @@ from ..core.freshness import Action, Offer, next_action
 from ..core.grid import base_magnification, check_mpp, format_levels, z_order
 from ..core.recipe import Recipe
 from ..core.schema import RECIPE_KEY, SlideRecord, feature_matrix, patch_batch
+from ..core.wording import for_the_shell
 from ..store.durable import set_metadata, writing_to
 from ..store.locations import Location, Root, store_root
 from ..store.publishing import IngestResult, Publisher
 from ..store.snapshot import Snapshot
 from ..store.tables import check_set_name, default_set_name, has_table
 from ..store.writing import SlideUpdate, create_set, write_fragment
-from ..system.progress import describe_skipped, progress_bar
+from ..system.progress import describe_skipped, progress_bar, say
 from ..system.threads import Threads
 from .foreign import ForeignLevel, Hints, distinct_keys
 from .formats import FORMATS, Files
@@ -118,11 +118,15 @@ def import_features(
             result.unchanged.append(source.slide)
     unchanged = set(result.unchanged)
     pending = [source for source in sources if source.slide not in unchanged]
-    if verbose:
-        plan = [f"Slides   {len(sources)} found, {len(pending)} to do", *describe_skipped(listing.skipped)]
-        plan += [f"Store    {opened.location}, set {opened.name}", f"Features {recipe.describe()}"]
-        print(*plan, sep="\n", file=sys.stderr)
+    say(
+        f"Slides   {len(sources)} found, {len(pending)} to do",
+        *describe_skipped(listing.skipped),
+        f"Store    {opened.location}, set {opened.name}",
+        f"Features {recipe.describe()}",
+        verbose=verbose,
+    )
 
+    @for_the_shell()
     def convert(source: _Source) -> SlideUpdate:
         record = replace(source.new_record(opened.name), reader=file_format)
         own = _with_earlier(hints, opened.records.get(record.slide), record)

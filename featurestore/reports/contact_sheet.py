@@ -58,6 +58,8 @@ def contact_sheet(store: Snapshot, patches: Sequence[tuple[PatchKey, str]]) -> F
         axes.set_axis_off()
         axes.set_title(title, fontsize=9, fontweight="bold", pad=3)
         name = slide if len(slide) <= _MAX_NAME_LENGTH else slide[: _MAX_NAME_LENGTH - 1] + "…"
-        caption = f"{literal(name)}\n{format_levels([level])} ({u}, {v})" + ", no slide file" * (not is_real)
+        caption = f"{literal(name)}\n{format_levels([level])} ({u}, {v})"
+        if not is_real:
+            caption += ", no slide file"
         axes.text(0.5, -0.03, caption, ha="center", va="top", fontsize=7.5, transform=axes.transAxes)
     return figure

@@ -1,31 +1,20 @@
 """Reading through OpenSlide."""
 
-import ctypes
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import cv2
 import numpy as np
 import openslide
 
 from ..core.errors import DamagedTileError, SlideError
-from .pixels import WHITE, Box, Image
+from .pixels import Box, Image, on_white
 from .scans import Scan, check_size
 
 
 def _read_on_white(
     slide: openslide.OpenSlide, origin: tuple[int, int], level: int, size: tuple[int, int]
 ) -> Image:
-    """Straight from the C library's premultiplied pixels, since `read_region` copies them three times."""
-    words = np.empty(size[::-1], np.uint32)
-    openslide.lowlevel._read_region(
-        slide._osr, words.ctypes.data_as(ctypes.POINTER(ctypes.c_uint32)), *origin, level, *size
-    )
-    bgra = words.astype("<u4", copy=False).view(np.uint8).reshape(*words.shape, 4)
-    image = np.asarray(cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGB), np.uint8)
-    if words.min() >> 24 < WHITE:
-        image += WHITE - bgra[..., 3:]
-    return image
+    return on_white(np.asarray(slide.read_region(origin, level, size)))
 
 
 class _Handle:

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lance.fragment import LanceFragment
 
-from ..core.bags import PatchFilter
 from ..core.grid import z_order
+from ..core.patch_filter import PatchFilter
 from ..core.schema import MEASURE_COLUMNS
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
+from ..core.wording import worded
 from .durable import writing_to
 from .leases import lease
 from .snapshot import Snapshot
@@ -37,6 +38,10 @@ class IngestResult:
     seconds: float = 0.0
     embedding_seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{len(getattr(self, s))} {s}" for s in ("done", "unchanged", "empty", "failed"))
+        return f"<IngestResult {self.feature_set}: {counts}; {self.patches:,} new patches>"
 
 
 class Publisher:
@@ -86,7 +91,7 @@ class Publisher:
             if slide in overtaken and not (slide in latest and latest[slide].covers(record)):
                 result.failed[slide] = "Another run changed this slide meanwhile. Run the command again."
             elif record.status == "failed":
-                result.failed[slide] = record.reason or ""
+                result.failed[slide] = worded(record.reason or "")
             elif record.status == "empty":
                 result.empty.append(slide)
             else:

@@ -11,8 +11,8 @@ import pyarrow as pa
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from ..core.bags import PatchFilter
 from ..core.errors import StoreReadError, brief
+from ..core.patch_filter import PatchFilter
 from ..core.recipe import Recipe
 from .placement import LevelIndex, Placement, index_levels, place_slides
 from .vectors import FeatureReader

@@ -15,11 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from ..core.bags import Bag, Children, Lookup, PatchFilter
+from ..core.bags import Bag, Children, Lookup
 from ..core.errors import NotFoundError, UsageError, nearest_names
 from ..core.facts import Kind, in_force, values_of
 from ..core.grid import Keys, as_keys, child_keys, format_levels, z_order
 from ..core.identity import Roster
+from ..core.patch_filter import PatchFilter
 from ..core.schema import (
     IMAGE_COLUMNS,
     LOST_RECORD,
@@ -196,23 +197,24 @@ class Snapshot:
         return found[0] if len(found) == 1 else name
 
     def magnifications(self, slide: str) -> list[float]:
+        """The levels that a slide has, coarsest first."""
         return list(self._index(slide))
 
-    def footprint_px(self, slide: str, magnification: float) -> float:
+    def footprint_px(self, slide: str, magnification: float | None = None) -> float:
         """The width of one patch in level-0 pixels."""
-        self._level(slide, magnification)
+        self._level(slide, magnification := self._level_meant(slide, magnification))
         record = self.records[self._id(slide)]
         if record.base_footprint_px is None:
             raise NotFoundError(f"The set {self.name!r} does not record how large {slide}'s patches are.")
         base = self.recipe.base_magnification or max(record.magnifications)
         return record.base_footprint_px * base / magnification if magnification else record.base_footprint_px
 
-    def extent_px(self, slide: str, magnification: float) -> NDArray[np.float64]:
+    def extent_px(self, slide: str, magnification: float | None = None) -> NDArray[np.float64]:
         """The width and height of one patch in level-0 pixels. They differ where the scan's scales do."""
         width_px = self.footprint_px(slide, magnification)
         return np.array([width_px, width_px * self.records[self._id(slide)].aspect])
 
-    def keys(self, slide: str, magnification: float) -> Keys:
+    def keys(self, slide: str, magnification: float | None = None) -> Keys:
         """The (u, v) of every patch of a level, in Z-order, without reading features."""
         return self._level(slide, magnification).uvxy[:, :2].astype(np.int64)
 
@@ -237,14 +239,7 @@ class Snapshot:
         A region is (x, y, width, height) in level-0 pixels. The level is optional if the slide has one.
         Views from 1 up are augmented.
         """
-        if magnification is None:
-            if not self.magnifications(slide):
-                raise NotFoundError(f"No patch of {slide} passes the filter.")
-            magnification, *others = self.magnifications(slide)
-            if others:
-                raise UsageError(
-                    f"Choose one of {slide}'s levels: {format_levels([magnification, *others])}."
-                )
+        magnification = self._level_meant(slide, magnification)
         if uv is not None:
             if region is not None:
                 raise UsageError("Give uv or region, not both.")
@@ -276,7 +271,7 @@ class Snapshot:
     def lookup(
         self,
         requests: Sequence[tuple[str, ArrayLike]],
-        magnification: float,
+        magnification: float | None = None,
         missing: Literal["error", "skip"] = "error",
         view: int | Sequence[int] = 0,
     ) -> Lookup:
@@ -286,6 +281,7 @@ class Snapshot:
         """
         if not requests or missing not in ("error", "skip"):
             raise UsageError("A look-up takes at least one (slide, uv), and missing='error' or 'skip'.")
+        magnification = self._level_meant(requests[0][0], magnification)
         keys = [as_keys(uv) for _, uv in requests]
         codes = z_order(np.concatenate(keys))
         present = np.empty(len(codes), bool)
@@ -425,6 +421,16 @@ class Snapshot:
         ends = corners + np.rint(self.extent_px(slide, magnification))
         return np.asarray(((ends > region[:2]) & (corners < np.add(region[:2], region[2:]))).all(axis=1))
 
+    def _level_meant(self, slide: str, magnification: float | None) -> float:
+        """A slide that has one level needs no magnification, which imported features may well lack."""
+        if magnification is not None:
+            return magnification
+        if not (levels := self.magnifications(slide)):
+            raise NotFoundError(f"No patch of {slide} passes the filter.")
+        if len(levels) > 1:
+            raise UsageError(f"Choose one of {slide}'s levels: {format_levels(levels)}.")
+        return levels[0]
+
     def _placement(self, slide: str) -> Placement:
         if slide not in self.placements:
             raise self._no_such_slide(slide)
@@ -434,8 +440,8 @@ class Snapshot:
         self._placement(slide := self._id(slide))
         return self.rows.levels(slide)
 
-    def _level(self, slide: str, magnification: float) -> LevelIndex:
-        levels = self._index(slide)
+    def _level(self, slide: str, magnification: float | None) -> LevelIndex:
+        levels, magnification = self._index(slide), self._level_meant(slide, magnification)
         if magnification not in levels:
             raise _no_such_level(slide, magnification, levels)
         return levels[magnification]

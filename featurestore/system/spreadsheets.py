@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from unicodedata import normalize
 
 from charset_normalizer import from_bytes
@@ -112,6 +112,23 @@ def read_sheet(path: Path, header_score: Callable[[set[str]], int], advice: str)
         if any(cells) and cells != header[:width]:
             kept.append((number, cells))
     return Sheet(path, header[:width], kept, separator)
+
+
+def sheet_of_frame(frame: Any) -> Sheet:
+    """A pandas or Polars DataFrame, or an Arrow table. An index that has a name is a column too."""
+    if hasattr(frame, "iloc"):
+        frame = frame.reset_index() if any(frame.index.names) else frame
+        header, rows = (
+            list(frame.columns),
+            frame.astype(object).where(frame.notna(), None).to_numpy().tolist(),
+        )
+    else:
+        import pyarrow as pa
+
+        table = pa.table(frame)
+        header, rows = table.column_names, zip(*(column.to_pylist() for column in table.columns), strict=True)
+    cells = [(number, [_tidy(_as_text(value)) for value in row]) for number, row in enumerate(rows)]
+    return Sheet(Path("the DataFrame"), [_tidy(str(name)) for name in header], cells, None)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,54 +1,13 @@
 """What is asked of a label table, and what comes of it."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from featurestore import UsageError, barcode_patient, write_csv
+from featurestore import barcode_patient, write_csv
 
 SLIDE_SEPARATOR = "|"
-
-
-@dataclass(frozen=True)
-class LabelColumns:
-    """Which columns to read. Survival needs none of them in a GDC, cBioPortal or TCGA-CDR file.
-
-    `by` is what gets one prediction, `patient` or `slide`; by default the labels decide. Where no patients
-    are given, `patient_pattern` finds them in the slides' ids, or `slides_are_patients` says that none has
-    two.
-    """
-
-    target: str | None = None
-    time: str | None = None
-    event: str | None = None
-    censored: str | None = None
-    endpoint: str | None = None
-    patient: str | None = None
-    slide: str | None = None
-    where: tuple[str, ...] = ()
-    group_by: str | None = None
-    by: str | None = None
-    patient_pattern: str | None = None
-    slides_are_patients: bool = False
-
-    def __post_init__(self) -> None:
-        survival_columns = self.time or self.event or self.censored
-        if sum(map(bool, (self.target, survival_columns, self.endpoint))) > 1:
-            raise UsageError("Give only one of --target, --time and --endpoint.")
-        if survival_columns and not (self.time and bool(self.event) != bool(self.censored)):
-            raise UsageError(
-                "Survival needs --time and one of --event (1 means the event happened) or --censored "
-                "(1 means it was not seen)."
-            )
-        if self.by not in (None, "patient", "slide"):
-            raise UsageError(f"--by is patient or slide, not {self.by!r}.")
-        try:
-            if self.patient_pattern is not None and re.compile(self.patient_pattern).groups != 1:
-                raise re.error("put the patient's part in one pair of brackets, as in '(.+)_'")
-        except re.error as error:
-            raise UsageError(f"--patient-pattern is a regular expression: {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -68,10 +27,12 @@ class Case:
     group: str | None = None
     patient: str | None = None
     unit: str | None = None
+    kind: str | None = None
 
     @property
     def stratum(self) -> str:
-        return self.label or ("event" if self.event else "censored")
+        """What folds are balanced by."""
+        return self.kind or self.label or ("event" if self.event else "censored")
 
     @property
     def unit_name(self) -> str:
@@ -115,6 +76,9 @@ class Labels:
     suspicions: list[Suspicion] = field(default_factory=list)
     private_conditions: tuple[str, ...] = ()
     differ_by_slide: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Labels: {len(self.patients)} {self.noun} ({describe_strata(self.patients)})>"
 
     @property
     def noun(self) -> str:

@@ -1,17 +1,16 @@
 """From a table's rows to one label a case."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from featurestore import FeatureStoreError, Roster, Sheet
+from featurestore import FeatureStoreError, Roster, Sheet, with_keywords
 
-from .cases import Case, LabelColumns, Labels, some_of
+from .cases import Case, Labels, some_of
 from .conditions import EVERY_ROW, parse_condition, rows_meeting
-from .rows import IdColumns, Row, identify_rows, open_table
+from .options import LabelColumns
+from .rows import IdColumns, Row, Table, identify_rows, open_table
 from .sites import read_groups
 from .sources import read_outcomes, secondary_diagnoses
 from .suspicion import suspect_shared_patients
@@ -24,20 +23,21 @@ _MAX_KINDS_OF_A_CATEGORY = 40
 Value = TypeVar("Value")
 
 
+@with_keywords(columns=LabelColumns)
 def read_labels(
-    path: str | os.PathLike[str],
-    columns: LabelColumns | None = None,
+    path: Table,
+    columns: LabelColumns,
     patients: "Store | Roster | Mapping[str, str] | None" = None,
     *,
     is_strict: bool = True,
 ) -> Labels:
-    """Read CSV, TSV, zipped or gzipped text, Parquet or a workbook, keyed by slide or by patient.
+    """Read CSV, TSV, zipped or gzipped text, Parquet, a workbook or a DataFrame, keyed by slide or by
+    patient.
 
     Give a store as `patients`, and the table's names are matched to its slides and their patients. A mapping
     from slides to patients only fills in patients. Unless `is_strict`, conditions may name absent values.
     """
-    columns = columns or LabelColumns()
-    sheet = open_table(Path(path), columns)
+    sheet = open_table(path, columns)
     roster = patients if isinstance(patients, Roster) else getattr(patients, "roster", None)
     ids, rows = identify_rows(sheet, columns, roster)
     if isinstance(patients, Mapping):

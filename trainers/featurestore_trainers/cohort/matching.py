@@ -1,6 +1,5 @@
 """Joining labels to the slides that have features."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,36 +14,15 @@ from featurestore import (
     format_levels,
 )
 
-from .cases import Case, LabelColumns, Labels, describe_left_out, describe_strata
+from .cases import Case, Labels, describe_left_out, describe_strata
+from .options import LabelColumns, SlideRule
 from .rows import slides_of_patients
 from .units import with_units
 
-_TCGA_SAMPLE = re.compile(r"TCGA-\w\w-\w{4}-(\d\d)[A-Z]?(?:-\w+-([A-Z]{2}))?", re.IGNORECASE)
 _MAX_SCALE_ERROR = 0.1
 
 if TYPE_CHECKING:
     from featurestore import SlideRecord, Store
-
-
-@dataclass(frozen=True)
-class SlideRule:
-    """Which of a patient's slides are pooled into their one prediction."""
-
-    include_frozen: bool = False
-    include_normal: bool = False
-    first_slide_only: bool = False
-
-    def under(self, labels: Labels) -> "SlideRule":
-        """Where a patient's slides have different labels, each one is meant, whatever kind it is."""
-        return replace(self, include_frozen=True, include_normal=True) if labels.differ_by_slide else self
-
-    def objection(self, slide: str) -> str | None:
-        sample = _TCGA_SAMPLE.match(slide)
-        if sample and sample[1].startswith("1") and not self.include_normal:
-            return "normal tissue; --include-normal keeps them"
-        if sample and (sample[2] or "").upper() in ("TS", "BS", "MS") and not self.include_frozen:
-            return "frozen section; --include-frozen keeps them"
-        return None
 
 
 @dataclass(frozen=True)
@@ -55,6 +33,9 @@ class Cohort:
     patients_left_out: dict[str, list[str]] = field(default_factory=dict)
     slides_left_out: dict[str, list[str]] = field(default_factory=dict)
     by_slide: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Cohort: {self.describe()[-1].removeprefix('Matched').strip()}>"
 
     def describe(self) -> list[str]:
         slides = sum(len(case.slides) for case in self.patients)

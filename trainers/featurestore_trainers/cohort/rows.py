@@ -1,9 +1,11 @@
 """Whose each row of a label table is: its patient, and its slides."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from featurestore import (
     PATIENT_COLUMNS,
@@ -16,11 +18,16 @@ from featurestore import (
     patient_key,
     plain_name,
     read_sheet,
+    sheet_of_frame,
 )
 
-from .cases import SLIDE_SEPARATOR, LabelColumns
+from .cases import SLIDE_SEPARATOR
 from .conditions import EVERY_ROW, parse_condition
+from .options import LabelColumns
 from .sources import GDC_PATIENT_COLUMNS
+
+Table = Any
+"""The path of a table, or a DataFrame."""
 
 _PATIENT_COLUMNS = (*GDC_PATIENT_COLUMNS, "bcr_patient_barcode", *PATIENT_COLUMNS)
 _SLIDE_COLUMNS = ("slide_id", "slide", "slides", "slide_name", "filename", "file", "wsi", "image_id", "image")
@@ -62,7 +69,7 @@ class IdColumns:
         return ", ".join(f"{what}s from {sheet.header[c]}" for what, c in vars(self).items() if c is not None)
 
 
-def open_table(path: Path, columns: LabelColumns) -> Sheet:
+def open_table(table: Table, columns: LabelColumns) -> Sheet:
     given_ids = [name for name in (columns.patient, columns.slide) if name]
     id_names = set(map(plain_name, given_ids or _PATIENT_COLUMNS + _SLIDE_COLUMNS + _EITHER_COLUMNS))
     asked = [columns.target, columns.time, columns.event, columns.censored, columns.group_by]
@@ -78,9 +85,10 @@ def open_table(path: Path, columns: LabelColumns) -> Sheet:
         else "an id column, such as patient, case_id or slide_id. "
         "Name yours with --patient-column or --slide-column."
     )
-    sheet = read_sheet(path, header_score, advice)
+    is_file = isinstance(table, str | os.PathLike)
+    sheet = read_sheet(Path(table), header_score, advice) if is_file else sheet_of_frame(table)
     if not sheet.rows:
-        raise FeatureStoreError(f"{path} has a header but no rows.")
+        raise FeatureStoreError(f"{sheet.path} has a header but no rows.")
     return sheet
 
 

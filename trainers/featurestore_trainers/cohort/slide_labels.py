@@ -7,8 +7,8 @@ from pathlib import Path
 
 from featurestore import FeatureStoreError, Store
 
-from .cases import LabelColumns
 from .conditions import rows_meeting
+from .options import LabelColumns
 from .rows import identify_rows, open_table
 from .sources import secondary_diagnoses
 from .values import read_classes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from featurestore import FeatureStoreError, Sheet, UsageError, is_missing, read_sheet
 
-from .cases import LabelColumns
+from .options import LabelColumns
 from .values import read_events, read_numbers
 
 # GDC's `case_id` is a UUID, so its barcode columns come first.
@@ -92,7 +92,7 @@ def _from_gdc(sheet: Sheet, patients: list[str]) -> Outcomes:
     """Days to death for the dead; for the living, the latest follow-up on any row."""
     understood = "GDC, OS in days: days_to_death for the dead, else the latest follow-up"
     visits = list(zip(patients, read_numbers(sheet, sheet.column("days_to_last_follow_up")), strict=True))
-    if (path := sheet.path.with_name("follow_up.tsv")).is_file():
+    if sheet.path.exists() and (path := sheet.path.with_name("follow_up.tsv")).is_file():
         more = read_sheet(path, len, "column names")
         patient, days = more.find(*GDC_PATIENT_COLUMNS), more.find("days_to_follow_up")
         if patient is not None and days is not None:

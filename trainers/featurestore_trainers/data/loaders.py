@@ -38,6 +38,9 @@ class Bags:
     def __len__(self) -> int:
         return len(self.uv)
 
+    def __repr__(self) -> str:
+        return f"<Bags: {self.count} cases, {len(self):,} patches × {self.features.shape[1]}>"
+
     @cached_property
     def segments(self) -> Segments:
         """The patches by case."""
@@ -165,17 +168,29 @@ def draw_views(augmented: int, slides: int) -> tuple[int, ...]:
 
 
 class PyramidDataset(Dataset[tuple[Pyramid, int]]):
-    """Items are (pyramid, case number), with the patches at `magnification` as the top.
+    """Items are (pyramid, case number), with the patches at `magnification` as the top: by default the
+    coarsest.
 
     With `augment`, each slide comes in one of the set's views, drawn afresh each time.
     """
 
     def __init__(
-        self, source: PatchSource, cases: Sequence[Slides], magnification: float, augment: bool = False
+        self,
+        source: PatchSource,
+        cases: Sequence[Slides],
+        magnification: float | None = None,
+        augment: bool = False,
     ) -> None:
-        self.source, self.magnification = source, magnification
+        self.source = source
         self.cases = [(case,) if isinstance(case, str) else tuple(case) for case in cases]
+        if magnification is None:
+            magnification = self._usual_level(source.magnifications(self.cases[0][0]))
+        self.magnification = magnification
         self._augmented_views = source.recipe.views if augment else 0
+
+    @staticmethod
+    def _usual_level(levels: Sequence[float]) -> float:
+        return min(levels)
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -197,7 +212,14 @@ class PyramidDataset(Dataset[tuple[Pyramid, int]]):
 
 
 class BagDataset(PyramidDataset):
-    """Items are (bags, case number): every patch of one level, with its coordinates."""
+    """Items are (bags, case number): every patch of one level, with its coordinates.
+
+    By default it is 20×, or the finest.
+    """
+
+    @staticmethod
+    def _usual_level(levels: Sequence[float]) -> float:
+        return 20.0 if 20 in levels else max(levels)
 
     def __getitem__(self, number: int) -> tuple[Bags, int]:  # type: ignore[override]
         # A level that is absent is an error, not an empty bag.

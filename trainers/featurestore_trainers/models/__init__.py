@@ -1,5 +1,7 @@
 """Every model, by the name that `fs train` takes."""
 
+from collections.abc import Iterable
+
 from featurestore import UsageError
 
 from .abmil import Abmil
@@ -11,6 +13,7 @@ from .gcn import GcnMil
 from .hipt import SupervisedHipt
 from .ht_mil import HtMil
 from .linear import LinearOnMeans
+from .own import OwnModel, own_model
 from .paths import Paths
 from .pooling import MaxPooling, MeanPooling
 from .transmil import TransMil
@@ -35,5 +38,21 @@ MODELS: dict[str, type[Model]] = {
 
 def model_class(name: str) -> type[Model]:
     if name not in MODELS:
-        raise UsageError(f"No model is called {name!r}. There are: {', '.join(MODELS)}.")
+        raise UsageError(
+            f"No model is called {name!r}. There are: {', '.join(MODELS)}. One of your own is FILE.py:NAME."
+        )
     return MODELS[name]
+
+
+def find_models(models: Iterable[OwnModel]) -> dict[str, type[Model]]:
+    """By their names in a run. A name with a colon is code of the user's."""
+    found: dict[str, type[Model]] = {}
+    for model in models:
+        if isinstance(model, str) and ":" not in model:
+            name = model if model in MODELS else model.lower()
+            kind = model_class(name)
+        else:
+            name, kind = own_model(model)
+        if found.setdefault(name, kind) is not kind:
+            raise UsageError(f"Two different models are called {name}. Rename one, or train them apart.")
+    return found

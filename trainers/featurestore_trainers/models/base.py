@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.loaders import Bags, Pyramid
-from ..tasks.objectives import Objective
+from ..tasks import Task
 from .schedules import BAG_CLASSIFICATION_SCHEDULE, HIPT_SURVIVAL_SCHEDULE, Schedule, Settings
 
 # A dimension that barely varies in training must not be blown up.
@@ -49,15 +49,15 @@ class Model(nn.Module):
     feature_shift: Tensor
 
     def __init__(
-        self, width: int, objective: Objective, magnifications: Sequence[float] | None = None, **options: Any
+        self, width: int, task: Task, magnifications: Sequence[float] | None = None, **options: Any
     ) -> None:
         super().__init__()
-        self.objective = objective
+        self.task = task
         self.magnifications = list(magnifications or self.default_magnifications)
         self.options: Any = self.Options(**options)
         self.register_buffer("feature_scale", torch.ones(len(self.magnifications), width))
         self.register_buffer("feature_shift", torch.zeros(len(self.magnifications), width))
-        self.build(width, objective.outputs)
+        self.build(width, task.outputs)
 
     @classmethod
     def describe_options(cls) -> list[list[Any]]:
@@ -71,6 +71,11 @@ class Model(nn.Module):
             for name, about in type(survival).model_fields.items()
         ]
 
+    @classmethod
+    def schedule_for(cls, task: type[Task]) -> Schedule:
+        """The attribute TASK_schedule, or the one for classification if the model has none such."""
+        return getattr(cls, f"{task.name}_schedule", cls.classification_schedule)
+
     def build(self, width: int, outputs: int) -> None:
         raise NotImplementedError
 
@@ -80,12 +85,17 @@ class Model(nn.Module):
 
     def loss(self, output: Output, targets: Tensor) -> Tensor:
         """The mean over the cases."""
-        return self.objective.loss(output.logits, targets)
+        return self.task.loss(output.logits, targets)
 
     @classmethod
     def ensemble(cls, models: Sequence[Self], pyramid: Pyramid) -> list[Output]:
         """The output of each fold's model."""
         return [model(pyramid) for model in models]
+
+    @classmethod
+    def explained(cls, models: Sequence[Self], pyramid: Pyramid) -> list[Output]:
+        """The same for a heatmap, where attention is needed even if it takes more work."""
+        return cls.ensemble(models, pyramid)
 
     def inputs(self, bags: Bags) -> Tensor:
         """The stored features as float32, standardised if `standardize` was called."""

@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ..data.loaders import Pyramid
-from ..tasks.objectives import Classification
+from ..tasks import Classification
 from .base import Attention, Model, Output
 from .layers import GatedPooling, dense
 from .schedules import Schedule, Settings
@@ -28,9 +28,7 @@ class ClamSb(Model):
         self.embed = dense(width, 512)
         self.pool = GatedPooling(512)
         self.head = nn.Linear(512, outputs)
-        self.instance_heads = (
-            nn.Linear(512, 2 * outputs) if isinstance(self.objective, Classification) else None
-        )
+        self.instance_heads = nn.Linear(512, 2 * outputs) if isinstance(self.task, Classification) else None
 
     def forward(self, pyramid: Pyramid) -> Output:
         bags = pyramid.top

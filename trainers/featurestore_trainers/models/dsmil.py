@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.loaders import Pyramid
-from ..tasks.objectives import Classification
+from ..tasks import Classification
 from .base import Attention, Model, Output
 from .layers import Linear
 from .schedules import Schedule
@@ -52,14 +52,14 @@ class Dsmil(Model):
         critical = queries.gather(1, top_rows[..., None].expand(-1, -1, _QUERY_WIDTH))
         weights = segments.softmax(segments.unpad(queries @ critical.mT) / math.sqrt(_QUERY_WIDTH))
         logits = self.head((segments.pad(weights).mT @ padded).flatten(1))
-        if not isinstance(self.objective, Classification):
+        if not isinstance(self.task, Classification):
             return Output((logits + top_scores) / 2, [Attention(bags, weights.mean(1))])
         heat = weights.gather(1, logits.argmax(1)[bags.case, None])[:, 0]
         return Output(logits, [Attention(bags, heat)], {"top_scores": top_scores})
 
     def loss(self, output: Output, targets: Tensor) -> Tensor:
-        if not isinstance(self.objective, Classification):
+        if not isinstance(self.task, Classification):
             return super().loss(output, targets)
         streams = torch.stack([output.logits, output.extras["top_scores"]]).float()
-        truth = nn.functional.one_hot(targets[:, 0], self.objective.outputs).float()
+        truth = nn.functional.one_hot(targets[:, 0], self.task.outputs).float()
         return nn.functional.binary_cross_entropy_with_logits(streams, truth.expand_as(streams))

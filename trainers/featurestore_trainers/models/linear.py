@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ..cohort.cases import Case
 from ..cohort.folds import inner_splits
-from ..tasks.metrics import main_metric
-from ..tasks.objectives import Classification
 from .pooling import MeanPooling
 from .schedules import Settings
 
@@ -36,67 +34,21 @@ class LinearOnMeans(MeanPooling):
         self.standardize(self.magnifications[0], means)
         features = (means * self.feature_scale.cpu() + self.feature_shift.cpu()).double().numpy()
         penalty = self.options.penalty or self._choose_penalty(features, patients, seed)
-        weights, biases = self._regress(features, patients, penalty)
+        weights, biases = self.task.solve_linear(features, patients, penalty)
         self.head.weight.copy_(torch.from_numpy(weights))
         self.head.bias.copy_(torch.from_numpy(biases))
         return float(penalty)
 
     def _choose_penalty(self, features: np.ndarray, patients: Sequence[Case], seed: int) -> float:
-        is_survival = not isinstance(self.objective, Classification)
         splits = inner_splits(patients, _INNER_FOLDS, seed)
-        if not splits or (is_survival and sum(bool(patient.event) for patient in patients) < _INNER_FOLDS):
+        if len(splits) < 2:
             return _PENALTY_FOR_FEW_PATIENTS
         costs = np.zeros(len(_PENALTIES))
         for fitting, held_out in splits:
+            fitted, tested = ([patients[n] for n in part] for part in (fitting, held_out))
             for number, penalty in enumerate(_PENALTIES):
-                weights, biases = self._regress(features[fitting], [patients[i] for i in fitting], penalty)
+                weights, biases = self.task.solve_linear(features[fitting], fitted, penalty)
                 logits = torch.from_numpy(features[held_out] @ weights.T + biases)
-                costs[number] += self._cost(logits, [patients[i] for i in held_out])
-        return _PENALTIES[int(costs.argmin())]
-
-    def _cost(self, logits: Tensor, patients: Sequence[Case]) -> float:
-        """For classes it is the log loss, since AUC is blind to whether probabilities mean anything."""
-        if isinstance(self.objective, Classification):
-            return len(patients) * float(self.objective.loss(logits, self.objective.targets(patients)))
-        return -(main_metric(patients, self.objective.scores(logits).numpy(), ()) or 0)
-
-    def _regress(
-        self, features: np.ndarray, patients: Sequence[Case], penalty: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        targets, outputs = self.objective.targets(patients).numpy(), self.objective.outputs
-        if not isinstance(self.objective, Classification):
-            # The Cox score shifts every bin's hazard alike, so risks rank exactly as it does.
-            bins = np.arange(outputs)[:, None]
-            events, at_risk = ((targets[:, 0] == bins) * targets[:, 1]).sum(1), (targets[:, 0] >= bins).sum(1)
-            baseline = np.log((events + 0.5) / (at_risk - events + 0.5))
-            return np.tile(_ridge_cox(features, patients, penalty), (outputs, 1)), baseline
-        from sklearn.linear_model import LogisticRegression
-
-        fitted = LogisticRegression(C=1 / penalty, max_iter=1000).fit(features, targets[:, 0])
-        weights, biases = np.zeros((outputs, features.shape[1])), np.full(outputs, -30.0)
-        # For two classes scikit-learn gives one row, that of the second against the first.
-        biases[fitted.classes_] = 0
-        rows = fitted.classes_[-len(fitted.coef_) :]
-        weights[rows], biases[rows] = fitted.coef_, fitted.intercept_
-        return weights, biases
-
-
-def _ridge_cox(features: np.ndarray, patients: Sequence[Case], penalty: float) -> np.ndarray:
-    """Breslow's partial likelihood."""
-    times = np.array([patient.time for patient in patients], float)
-    order = np.argsort(-times, kind="stable")
-    features, events = features[order], np.array([patient.event for patient in patients], float)[order]
-    last_tied = np.searchsorted(-times[order], -times[order], side="right") - 1
-
-    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        scores = features @ weights
-        log_at_risk = np.logaddexp.accumulate(scores)[last_tied]
-        shift = scores.max()
-        hazards = np.bincount(last_tied, events * np.exp(shift - log_at_risk), len(scores))
-        expected = np.exp(scores - shift) * hazards[::-1].cumsum()[::-1]
-        loss = events @ (log_at_risk - scores) + penalty / 2 * weights @ weights
-        return loss, (expected - events) @ features + penalty * weights
-
-    from scipy.optimize import minimize
-
-    return np.asarray(minimize(loss_and_gradient, np.zeros(features.shape[1]), jac=True, method="L-BFGS-B").x)
+                costs[number] += self.task.held_out_cost(logits, tested)
+        # Equal costs, as where there are too few events to compare, say nothing.
+        return _PENALTIES[int(costs.argmin())] if np.ptp(costs) else _PENALTY_FOR_FEW_PATIENTS

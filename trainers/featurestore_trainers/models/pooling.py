@@ -49,8 +49,8 @@ class MeanPooling(Model):
         return Output(logits, [Attention(pyramid.top, self._evidence(features, logits, pyramid.top))])
 
     def _evidence(self, features: Tensor, logits: Tensor, bags: Bags) -> Tensor:
-        predicted = self.objective.scores(logits).argmax(1)[bags.case]
-        return self.objective.scores(self.head(features)).gather(1, predicted[:, None])[:, 0]
+        predicted = self.task.scores(logits).argmax(1)[bags.case]
+        return self.task.scores(self.head(features)).gather(1, predicted[:, None])[:, 0]
 
 
 class MaxPooling(MeanPooling):

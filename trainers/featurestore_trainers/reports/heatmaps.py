@@ -32,7 +32,7 @@ MAX_DETECTIONS = 50_000
 
 
 class UnplacedError(FeatureStoreError):
-    """The features have no coordinates, so nothing can be drawn of them."""
+    """There are no coordinates or no attention, so nothing can be drawn."""
 
 
 @dataclass(frozen=True)
@@ -220,11 +220,10 @@ def slide_attention(
         held_out_by = [number for number, each in enumerate(run.settings.folds) if owner in each.test]
     fold = next(iter(held_out_by), None) if fold is None else fold
     attention = attention_of(Ensemble(run, fold, device, max_patches), store, store.record(slide))
-    scores, classes = attention.scores, run.settings.classes
-    called = (
-        f"{classes[int(scores.argmax())]} (p = {scores.max():.2f})" if classes else f"risk {scores[0]:.2f}"
-    )
-    models = "all folds" if fold is None else f"fold {fold}" + ", held out" * (fold in held_out_by)
+    called = run.task.describe_scores(attention.scores)
+    models = "all folds" if fold is None else f"fold {fold}"
+    if fold in held_out_by:
+        models += ", held out"
     caption = f"{slide}: {run.settings.model} predicts {called}; {models}"
     return replace(attention, caption=caption)
 
@@ -236,7 +235,9 @@ def attention_of(ensemble: Ensemble, store: Store, record: SlideRecord) -> Slide
             f"The set {store.name!r} does not place {slide}'s patches in the slide's pixels. Import "
             "files that have coordinates; STAMP's and PATHS's also need --mpp."
         )
-    outputs = ensemble.outputs(store, [slide])
+    outputs = ensemble.outputs(store, [slide], with_attention=True)
+    if not outputs[0].attention:
+        raise UnplacedError("The model returns no attention, so there is nothing to draw.")
     return SlideAttention(record, ensemble.scores(outputs), _mean_attention(store, slide, outputs))
 
 

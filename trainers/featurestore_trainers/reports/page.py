@@ -1,22 +1,22 @@
 """The report on training runs."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from featurestore import FeatureStoreError, NotFoundError, Store, format_levels, progress_bar
 from featurestore.reports import Page, patch_pictures
 
 from ..cohort.cases import Case
+from ..models.own import OwnModel
 from ..runs.comparison import compare, plot_comparison, standings_table
 from ..runs.ensemble import Ensemble
 from ..runs.folder import Run
 from ..runs.results import run_plots
+from ..tasks.base import Verdict
 from ..tasks.metrics import describe_metrics
 from .heatmaps import UnplacedError, attention_of
 
@@ -25,15 +25,10 @@ _LISTED_MISTAKES, _TOP_PATCHES, _HEATMAP_PX = 10, 4, 512
 
 @dataclass(frozen=True)
 class _Case:
-    """`error` runs from 0 to 1. It is the chance given to other classes, or the share of pairs misordered."""
-
     patient: Case
     fold: int
-    truth: str
-    called: str
     score: float
-    error: float
-    is_mistake: bool
+    verdict: Verdict
 
 
 def report_runs(
@@ -42,6 +37,7 @@ def report_runs(
     store: str | os.PathLike[str] | None = None,
     feature_set: str | None = None,
     *,
+    model: OwnModel | Sequence[OwnModel] | None = None,
     heatmaps: int | None = None,
     device: str = "auto",
     verbose: bool = True,
@@ -50,8 +46,8 @@ def report_runs(
     standings = compare(folders, paired=None)
     page, sections, lost = Page(out, "runs", __package__), [], None
     for standing in standings:
-        run = Run(standing.run)
-        settings, cases = run.settings, sorted(_cases(run), key=lambda case: -case.error)
+        run = Run(standing.run, model)
+        settings, cases = run.settings, sorted(_cases(run), key=lambda case: -case.verdict.error)
         section: dict[str, Any] = {
             "run": run,
             "name": standing.run,
@@ -63,7 +59,7 @@ def report_runs(
                 "undefined" if each is None else f"{each:.3f}" for each in run.metrics["folds"]
             ),
             "plots": [page.inline(figure) for figure in run_plots(run).values()],
-            "mistakes": [case for case in cases if case.is_mistake][:_LISTED_MISTAKES],
+            "mistakes": [case for case in cases if case.verdict.is_mistake][:_LISTED_MISTAKES],
             "cards": {},
             "note": None,
         }
@@ -96,25 +92,9 @@ def _store_of(run: Run, location: str | os.PathLike[str] | None, feature_set: st
 
 
 def _cases(run: Run) -> Iterator[_Case]:
-    classes = run.settings.classes
-    for fold, (patients, scores) in enumerate(run.out_of_fold()):
-        times, events = np.array([p.time or 0 for p in patients]), np.array([bool(p.event) for p in patients])
-        for patient, own in zip(patients, scores, strict=True):
-            if classes:
-                truth, called = patient.label or "", classes[int(own.argmax())]
-                error = 1 - float(own[classes.index(truth)])
-                yield _Case(
-                    patient, fold, truth, f"{called} (p = {own.max():.2f})", own[-1], error, called != truth
-                )
-                continue
-            risks, time = scores[:, 0], patient.time or 0
-            earlier, later = events & (times < time), (times > time) & bool(patient.event)
-            misordered = (earlier & (risks < own[0])).sum() + (later & (risks > own[0])).sum()
-            # Counting two more pairs keeps a patient with a single one from the top of the list.
-            error = float(misordered / (earlier.sum() + later.sum() + 2))
-            truth = f"{'event' if patient.event else 'censored'} at {time:g}"
-            called = f"higher risk than {np.mean(risks < own[0]):.0%} of the fold"
-            yield _Case(patient, fold, truth, called, own[0], error, error > 0.5)
+    for fold, (cases, scores) in enumerate(run.out_of_fold()):
+        for case, own, verdict in zip(cases, scores, run.task.verdicts(cases, scores), strict=True):
+            yield _Case(case, fold, own[-1], verdict)
 
 
 def _cards(

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from featurestore import FeatureStoreError, write_csv
 
+from ..tasks import task_with_metric
+from ..tasks.base import Scored
 from ..tasks.metrics import (
-    METRIC_NAMES,
-    Scored,
     describe_interval,
     describe_spread,
     percentile_interval,
@@ -55,7 +55,7 @@ def compare(folders: Iterable[str | os.PathLike[str]], paired: bool | None = Tru
                 f"{run.folder} and {best.folder} were tested on different folds or labels, so they cannot be "
                 "paired. Train them in one command or on the same --splits, or give --unpaired."
             )
-    draws = [resampled_means(_on_units_of(best, run), run.settings.classes) for run in runs] if paired else []
+    draws = [resampled_means(_on_units_of(best, run), run.task) for run in runs] if paired else []
     standings = []
     for number, run in enumerate(runs):
         metrics = run.metrics
@@ -77,7 +77,7 @@ def compare(folders: Iterable[str | os.PathLike[str]], paired: bool | None = Tru
 
 def standings_table(standings: list[Standing]) -> tuple[list[str], list[list[str]]]:
     """Headers and rows, as text."""
-    metric = " or ".join(sorted({METRIC_NAMES[standing.metric] for standing in standings}))
+    metric = " or ".join(sorted({task_with_metric(standing.metric).metric_name for standing in standings}))
     rows = [
         [
             each.run,
@@ -115,7 +115,7 @@ def write_comparison(standings: list[Standing], path: Path) -> None:
 def plot_comparison(standings: list[Standing]) -> "Figure":
     from featurestore.reports import literal, new_axes
 
-    metrics = " or ".join(sorted({METRIC_NAMES[each.metric] for each in standings}))
+    metrics = " or ".join(sorted({task_with_metric(each.metric).metric_name for each in standings}))
     figure, axes = new_axes(
         "", f"Mean {metrics} over folds, with 95% interval", "", (6.5, 1.2 + 0.36 * len(standings))
     )

@@ -26,20 +26,23 @@ class Ensemble:
         self._max_patches = max_patches or run.settings.max_patches
 
     @torch.no_grad()
-    def outputs(self, source: PatchSource, slides: Sequence[str]) -> list[Output]:
+    def outputs(
+        self, source: PatchSource, slides: Sequence[str], with_attention: bool = False
+    ) -> list[Output]:
         first, source = self.models[0], thinned(source, self._max_patches)
         top = first.magnifications[0]
         sizes = [len(source.keys(slide, top)) for slide in slides if top in source.magnifications(slide)]
         check_memory(" with ".join(slides), sizes, type(first), source.recipe, self.device, is_training=False)
         pyramid = Pyramid.load(source, slides, top).to(self.device)
-        outputs = first.ensemble(self.models, pyramid) if len(pyramid.top) or first.magnifications[1:] else []
-        if not outputs or not any(len(seen.bags) for seen in outputs[0].attention):
+        outputs = []
+        if len(pyramid.top) or first.magnifications[1:]:
+            outputs = (first.explained if with_attention else first.ensemble)(self.models, pyramid)
+        if not len(pyramid.top) and not any(len(seen.bags) for each in outputs for seen in each.attention):
             raise SlideError(f"No patch of {', '.join(slides)} passes the run's filter.")
         return outputs
 
     def scores(self, outputs: Sequence[Output]) -> np.ndarray:
         each = [
-            model.objective.scores(output.logits)[0]
-            for model, output in zip(self.models, outputs, strict=True)
+            model.task.scores(output.logits)[0] for model, output in zip(self.models, outputs, strict=True)
         ]
         return torch.stack(each).mean(0).cpu().numpy()

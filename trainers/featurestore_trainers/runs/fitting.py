@@ -17,12 +17,11 @@ from featurestore import (
 
 from ..cohort.folds import hold_out_validation
 from ..models.schedules import Schedule
-from ..tasks.objectives import Classification, Survival
 from ..training.feeding import Feeder
 from ..training.loop import History, Trainer, logits_of, seed_torch, standardize
 from .folder import FoldResult, Run
 
-_PATIENTS_FOR_RISK_SCALE = 1000
+_CASES_FOR_CALIBRATION = 1000
 
 
 def train_folds(run: Run, feeder: Feeder, verbose: bool) -> None:
@@ -53,39 +52,31 @@ def _train_fold(run: Run, number: int, feeder: Feeder, report: Callable[[float, 
     training, validation, test = (
         [run.patients[p] for p in part] for part in (fold.train, fold.validation, fold.test)
     )
-    bin_edges = () if settings.classes else Survival.bin_edges(training)
-    survival = Survival(bin_edges, schedule.censored_weight)
+    task = run.task.fitted(training, settings.schedule)
     if not schedule.patience:
         validation = []
     elif not validation:
         training, validation = hold_out_validation(training, settings.seed)
 
     seed_torch(settings.seed, number)
-    model = run.new_model(Classification(settings.classes) if settings.classes else survival).to(
-        feeder.device
-    )
+    model = run.new_model(task).to(feeder.device)
     if settings.standardize:
         standardize(model, feeder, training)
     checkpoint = folder / "checkpoint.pt"
     trainer = Trainer(model, schedule, feeder, (settings.seed, number))
     history = trainer.fit(training, validation, checkpoint, report)
-    if not settings.classes and settings.format > 1:
-        sample = training[:: -(-len(training) // _PATIENTS_FOR_RISK_SCALE)]
-        model.objective = survival = survival.standardised_on(logits_of(model, feeder, sample))
-    scores = model.objective.scores(logits_of(model, feeder, test))
+    if settings.format > 1:
+        sample = training[:: -(-len(training) // _CASES_FOR_CALIBRATION)]
+        model.task = task.calibrated(lambda: logits_of(model, feeder, sample))
+    scores = model.task.scores(logits_of(model, feeder, test))
     if not scores.isfinite().all():
         raise FeatureStoreError(f"Fold {number}'s predictions are not finite. Lower --lr.")
     with written_whole(run.weights_path(number)) as partial:
         partial.write_bytes(
-            save({name: value.cpu().contiguous() for name, value in model.state_dict().items()})
+            save({name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()})
         )
     result = FoldResult(
-        bin_edges=bin_edges,
-        risk_mean=survival.risk_mean,
-        risk_std=survival.risk_std,
-        chosen=trainer.chosen,
-        scores=scores.tolist(),
-        history=vars(history),
+        **model.task.state(), chosen=trainer.chosen, scores=scores.tolist(), history=vars(history)
     )
     write_json(folder / "result.json", result.model_dump())
     checkpoint.unlink(missing_ok=True)

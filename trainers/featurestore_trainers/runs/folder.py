@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,13 @@ from featurestore import FeatureStoreError, NotFoundError, SlideRecord, Store, l
 
 from ..cohort.cases import Case
 from ..cohort.folds import Fold
-from .predictor import ModelSettings, Predictor, read_settings
+from ..tasks import Task
+from ..tasks.metrics import describe_metrics
+from .predictor import ModelSettings, Predictor, listed, read_settings
 
 if TYPE_CHECKING:
-    from ..tasks.metrics import Scored
-    from ..tasks.objectives import Objective
+    from ..models.own import OwnModel
+    from ..tasks.base import Scored
 
 
 class SlideContent(BaseModel):
@@ -61,28 +63,37 @@ class RunSettings(ModelSettings):
     fingerprints: list[str] = Field(default_factory=list)
 
 
-class FoldResult(BaseModel):
-    """fold-K/result.json, whose presence marks the fold as done. `scores` follow the fold's test patients."""
+class FoldResult(BaseModel, extra="allow"):
+    """fold-K/result.json, whose presence marks the fold as done. `scores` follow the fold's test patients.
 
-    bin_edges: tuple[float, ...]
-    risk_mean: float = 0.0
-    risk_std: float = 1.0
+    Its other keys are the state of the task.
+    """
+
     chosen: dict[str, float] = {}
     scores: list[list[float]]
     history: dict[str, list[float]]
 
 
 class Run(Predictor):
+    """The folder that `train` wrote. For a model of your own, give its class as `model` before predicting."""
+
     settings: RunSettings
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+    def __init__(
+        self, folder: str | os.PathLike[str], model: "OwnModel | Sequence[OwnModel] | None" = None
+    ) -> None:
+        self.folder, self.own_models = Path(folder), listed(model)
         if not (path := self.folder / "run.json").is_file():
             inner = sorted(str(found.parent) for found in self.folder.glob("*/run.json"))
             raise NotFoundError(
                 f"{self.folder} is not a run." + (f" It holds {', '.join(inner)}." if inner else "")
             )
         self.settings = read_settings(path, RunSettings)
+
+    def __repr__(self) -> str:
+        is_finished = (self.folder / "metrics.json").is_file()
+        outcome = describe_metrics(self.metrics) if is_finished else "not finished"
+        return f"<Run {str(self.folder)!r}: {self.settings.model}, {outcome}>"
 
     @cached_property
     def patients(self) -> dict[str, Case]:
@@ -98,6 +109,7 @@ class Run(Predictor):
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The contents of metrics.json."""
         metrics: dict[str, Any] = json.loads(self._finished(self.folder / "metrics.json").read_bytes())
         return metrics
 
@@ -115,15 +127,8 @@ class Run(Predictor):
         except ValidationError as error:
             raise FeatureStoreError(f"{path} is damaged: {error}") from error
 
-    def objective(self, fold: int) -> "Objective":
-        from ..tasks.objectives import Classification, Survival
-
-        result, settings = self.fold_result(fold), self.settings
-        if settings.classes:
-            return Classification(settings.classes)
-        return Survival(
-            result.bin_edges, settings.schedule["censored_weight"], result.risk_mean, result.risk_std
-        )
+    def fold_task(self, fold: int) -> Task:
+        return self.task.with_state(self.fold_result(fold).model_extra or {})
 
     def out_of_fold(self) -> list["Scored"]:
         """Each fold's test patients and their scores."""

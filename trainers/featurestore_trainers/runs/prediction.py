@@ -1,7 +1,6 @@
 """A run's folds, as an ensemble, on a store or straight on slide files."""
 
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,21 +17,23 @@ from featurestore import (
     SlideError,
     Store,
     progress_bar,
+    say,
+    with_keywords,
     write_csv,
 )
 
-from ..cohort.cases import SLIDE_SEPARATOR, Case, LabelColumns, Labels, describe_left_out, some_of
+from ..cohort.cases import SLIDE_SEPARATOR, Case, Labels, describe_left_out, some_of
 from ..cohort.conditions import EVERY_ROW
 from ..cohort.labels import read_labels
 from ..cohort.matching import Cohort, contents_of, match_cohort, unusable_slides
-from ..cohort.rows import open_table
-from ..cohort.values import class_key
-from ..tasks.metrics import summarise
+from ..cohort.options import LabelColumns
+from ..cohort.rows import Table, open_table
+from ..models.own import OwnModel
+from ..tasks.metrics import describe_metrics, summarise
 from .ensemble import Ensemble
 from .folder import Run
 from .predictor import ModelSettings, Predictor
 from .recognition import Recogniser
-from .results import score_columns
 from .sharing import open_model
 
 
@@ -45,29 +46,43 @@ class Predictions:
     metrics: dict[str, Any] | None = None
     embedded_patches: int = 0
 
-    def write(self, path: Path) -> None:
-        write_csv(path, list(self.rows[0]), (list(row.values()) for row in self.rows))
+    def __repr__(self) -> str:
+        scored = f"; {describe_metrics(self.metrics)}" if self.metrics else ""
+        return f"<Predictions: {len(self.rows)} rows, {len(self.failed)} failed{scored}>"
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """As CSV. `pandas.DataFrame(predictions.rows)` gives the same table."""
+        write_csv(Path(path), list(self.rows[0]), (list(row.values()) for row in self.rows))
 
 
+@with_keywords(columns=LabelColumns)
 def predict(
     run: Predictor | str | os.PathLike[str],
     slides: Store | Iterable[str | os.PathLike[str]],
-    labels: str | os.PathLike[str] | None = None,
-    columns: LabelColumns | None = None,
+    labels: Table = None,
+    columns: LabelColumns = LabelColumns(),  # noqa: B008 (it is frozen)
     *,
+    model: OwnModel | None = None,
     fold: int | None = None,
     shares_ids: bool | None = None,
     max_patches: int | None = None,
     device: str = "auto",
     verbose: bool = True,
-    **file_options: Any,
+    encoder: Any = None,
+    weights: Path | None = None,
+    mpp: float | None = None,
+    force_mpp: bool = False,
 ) -> Predictions:
-    """Predict for a store, or for slide files and folders. `file_options` are those of `open_slide_files`.
+    """Apply a run, or its `model` folder, to an open store or to slide files and folders.
 
-    `run` is a run or its `model` folder. `shares_ids` says whether equal ids here and in the run mean the
-    same slides and patients; by default their contents decide.
+    With `labels` the predictions are also scored. `model` is the class of a model of your own. `shares_ids`
+    says whether equal ids here and in the run mean the same slides and patients; by default their contents
+    decide. `encoder`, `weights`, `mpp` and `force_mpp` are for slide files, as at ingest.
     """
-    run = run if isinstance(run, Predictor) else open_model(run)
+    file_options = {"encoder": encoder, "weights": weights, "mpp": mpp, "force_mpp": force_mpp}
+    if not isinstance(run, Predictor) or model is not None:
+        run = open_model(run.folder if isinstance(run, Predictor) else run, model)
+    task = run.task
     ensemble, settings, result = Ensemble(run, fold, device, max_patches), run.settings, Predictions()
     with _opened(run, slides, device, file_options) as found:
         known = Recogniser(run, found.roster, found.contents, shares_ids) if isinstance(run, Run) else None
@@ -75,11 +90,13 @@ def predict(
             cohort = _unlabelled_cohort(settings, found, known)
             report = describe_left_out(cohort.slides_left_out, "slides")
         else:
-            table = _read_like_run(labels, run, columns or LabelColumns(), found.roster)
+            table = _read_like_run(labels, run, columns, found.roster)
             cohort = match_cohort(
                 table, found.roster, settings.slide_rule, found.unusable, contents=found.contents
             )
-            cohort = replace(cohort, patients=_in_run_classes(run, cohort.patients, table.is_survival))
+            if table.is_survival != task.needs_times:
+                raise FeatureStoreError(f"{run.folder} was trained for {task.name}, unlike these labels.")
+            cohort = replace(cohort, patients=task.prepared(cohort.patients))
             report = table.describe() + cohort.describe()
             if known is None:
                 report.append(
@@ -90,8 +107,7 @@ def predict(
                 f"Note     {len(known.strangers)} slides have ids of the run's but other contents "
                 f"({some_of(known.strangers)}), so equal ids are taken as chance. If not, give --shared-ids"
             )
-        if verbose and report:
-            print(*report, sep="\n", file=sys.stderr)
+        say(*report, verbose=verbose)
         cases, scores = [], []
         for case in progress_bar("Predicting", len(cohort.patients), verbose, iterable=cohort.patients):
             try:
@@ -103,20 +119,19 @@ def predict(
 
     seen = known.seen(cohort.patients, ensemble.folds) if known else set()
     if verbose and known and seen and not any(known.originals.values()):
-        print(
+        say(
             f"Note     {len(seen)} patients count as seen by their ids alone. If those are equal by chance, "
             "give --no-shared-ids",
-            file=sys.stderr,
         )
-    values = score_columns(cases, np.array(scores), settings.classes, bool(labels))
-    for case, own in zip(cases, values, strict=True):
+    for case, row in zip(cases, scores, strict=True):
+        own = (task.truth_columns(case) if labels is not None else {}) | task.score_columns(row)
         origin = {
             "seen_in_training": case.id in seen if known else None,
             "slides": SLIDE_SEPARATOR.join(case.slides),
         }
         result.rows.append({**case.names(cohort.by_slide), **own, **origin})
-    if labels and (new := [number for number, case in enumerate(cases) if case.id not in seen]):
-        result.metrics = summarise([([cases[n] for n in new], np.array(scores)[new])], settings.classes)
+    if labels is not None and (new := [number for number, case in enumerate(cases) if case.id not in seen]):
+        result.metrics = summarise([([cases[n] for n in new], np.array(scores)[new])], task)
     return result
 
 
@@ -182,9 +197,7 @@ def _unlabelled_cohort(settings: ModelSettings, found: _Slides, known: Recognise
     return match_cohort(table, found.roster, settings.slide_rule, found.unusable, contents=found.contents)
 
 
-def _read_like_run(
-    path: str | os.PathLike[str], run: Predictor, given: LabelColumns, roster: Roster
-) -> Labels:
+def _read_like_run(path: Table, run: Predictor, given: LabelColumns, roster: Roster) -> Labels:
     """The run's outcome and its conditions hold unless others are given."""
     trained, columns = run.settings.columns, given
     if not (given.target or given.time or given.endpoint):
@@ -194,7 +207,7 @@ def _read_like_run(
     if not (given.patient or given.slide):
         with suppress(FeatureStoreError):  # This table need not have the columns that the run's had.
             alike = replace(columns, patient=trained.patient, slide=trained.slide)
-            sheet = open_table(Path(path), alike)
+            sheet = open_table(path, alike)
             if all(sheet.find(name) is not None for name in (trained.patient, trained.slide) if name):
                 columns = alike
     # On ids of another style, the run's pattern could pool strangers.
@@ -214,21 +227,3 @@ def _read_like_run(
             f"{error} The run was trained under --where {' and '.join(trained.where)}. Give conditions for "
             f"this table, or --where {EVERY_ROW}."
         ) from error
-
-
-def _in_run_classes(run: Predictor, cases: list[Case], is_survival: bool) -> list[Case]:
-    classes = {class_key(name): name for name in run.settings.classes}
-    if is_survival == bool(classes):
-        raise FeatureStoreError(
-            f"{run.folder} predicts {'classes' if classes else 'survival'}, unlike these labels."
-        )
-    if is_survival:
-        return cases
-    if unknown := sorted(
-        {case.label for case in cases if case.label and class_key(case.label) not in classes}
-    ):
-        raise FeatureStoreError(
-            f"{run.folder} knows the classes {', '.join(classes.values())}, but not {', '.join(unknown)}. "
-            "Leave those patients out with --where."
-        )
-    return [replace(case, label=classes[class_key(case.label or "")]) for case in cases]

@@ -3,20 +3,22 @@
 import json
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from featurestore import FeatureStoreError, NotFoundError, PatchFilter, Recipe, Store, list_sets, open_store
 
-from ..cohort.cases import LabelColumns
-from ..cohort.matching import SlideRule
+from ..cohort.options import LabelColumns, SlideRule
+from ..tasks import Task, task_class
 
 if TYPE_CHECKING:
     from ..models.base import Model
-    from ..tasks.objectives import Objective
+    from ..models.own import OwnModel
 
 RUN_FORMAT_VERSION = 2
 
@@ -24,10 +26,12 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 
 class ModelSettings(BaseModel):
-    """All that prediction needs, and nothing of any patient. `classes` is empty for survival."""
+    """All that prediction needs, and nothing of any patient. `is_own_model` marks a user's class."""
 
     format: int = RUN_FORMAT_VERSION
     model: str
+    is_own_model: bool = False
+    task: str
     options: dict[str, Any]
     magnifications: list[float]
     classes: tuple[str, ...]
@@ -38,10 +42,37 @@ class ModelSettings(BaseModel):
     max_patches: int | None = None
     by_slide: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_task(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 had two tasks, and told them apart by their classes."""
+        return {"task": "classification" if values["classes"] else "survival", **values}
+
 
 class Predictor(ABC):
     folder: Path
     settings: ModelSettings
+    # Code that the caller has named. A folder never decides what code is run.
+    own_models: "Sequence[OwnModel]" = ()
+
+    @cached_property
+    def task(self) -> Task:
+        """For the whole cohort. Each fold has its own state beside it."""
+        return task_class(self.settings.task)(self.settings.classes)
+
+    @cached_property
+    def model_class(self) -> "type[Model]":
+        from ..models import find_models, model_class
+
+        name = self.settings.model
+        if not self.settings.is_own_model:
+            return model_class(name)
+        if (found := find_models(self.own_models).get(name)) is None:
+            raise FeatureStoreError(
+                f"{self.folder} holds a model of your own, {name}, whose code is never loaded unasked. Name "
+                f"it with --model, as in my_models.py:{name}."
+            )
+        return found
 
     @property
     @abstractmethod
@@ -51,7 +82,7 @@ class Predictor(ABC):
     def weights_path(self, fold: int) -> Path: ...
 
     @abstractmethod
-    def objective(self, fold: int) -> "Objective": ...
+    def fold_task(self, fold: int) -> Task: ...
 
     def open_store(
         self, location: str | os.PathLike[str] | None = None, feature_set: str | None = None
@@ -72,13 +103,9 @@ class Predictor(ABC):
         )
         return store.filtered(**vars(self.settings.patch_filter))
 
-    def new_model(self, objective: "Objective") -> "Model":
-        from ..models import model_class
-
+    def new_model(self, task: Task) -> "Model":
         settings = self.settings
-        return model_class(settings.model)(
-            settings.recipe.width, objective, settings.magnifications, **settings.options
-        )
+        return self.model_class(settings.recipe.width, task, settings.magnifications, **settings.options)
 
     def load_model(self, fold: int) -> "Model":
         """One fold's trained model, on the CPU and ready to predict."""
@@ -86,7 +113,7 @@ class Predictor(ABC):
         from safetensors.torch import load_file
 
         self.check_fold(fold)
-        model, path = self.new_model(self.objective(fold)), self.weights_path(fold)
+        model, path = self.new_model(self.fold_task(fold)), self.weights_path(fold)
         try:
             model.load_state_dict(load_file(path))
         except (SafetensorError, RuntimeError, FileNotFoundError) as error:
@@ -115,3 +142,9 @@ def read_settings(path: Path, kind: type[Settings]) -> Settings:
         return kind.model_validate(values | {"recipe": Recipe.from_dict(values["recipe"])})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise FeatureStoreError(f"{path} is damaged: {error}") from error
+
+
+def listed(models: "OwnModel | Sequence[OwnModel] | None") -> "list[OwnModel]":
+    if models is None:
+        return []
+    return list(models) if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]

@@ -4,49 +4,47 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from featurestore import write_csv, write_json
-from featurestore.reports import save_figure
+from featurestore.reports import new_axes, save_figure
 
-from ..cohort.cases import Case
-from ..tasks import plots
 from ..tasks.metrics import summarise
 from .folder import Run
 from .sharing import write_shared_model
 
 
-def score_columns(
-    patients: Sequence[Case], scores: np.ndarray, classes: Sequence[str], with_labels: bool = True
-) -> list[dict[str, object]]:
-    """Each patient's label and scores, as they appear in a CSV file."""
-    rows: list[dict[str, object]] = []
-    for patient, values in zip(patients, scores.tolist(), strict=True):
-        truth = {"label": patient.label} if classes else {"time": patient.time, "event": patient.event}
-        called = {"risk": values[0]}
-        if classes:
-            chances = {f"p_{name}": value for name, value in zip(classes, values, strict=True)}
-            called = {"prediction": classes[int(np.argmax(values))], **chances}
-        rows.append({**(truth if with_labels else {}), **called})
-    return rows
-
-
 def run_plots(run: Run) -> dict[str, Figure]:
-    classes, folds = run.settings.classes, run.out_of_fold()
-    figures = (
-        {"roc": plots.roc_curves(folds, classes)} if classes else {"kaplan-meier": plots.kaplan_meier(folds)}
+    figures = run.task.plots(run.out_of_fold())
+    histories = [run.fold_result(number).history for number in range(run.fold_count)]
+    if histories[0]["train_loss"]:
+        figures["loss"] = _plot_losses(histories)
+    return figures
+
+
+def _plot_losses(histories: Sequence[dict[str, list[float]]]) -> Figure:
+    validated = any(history["validation_loss"] for history in histories)
+    figure, axes = new_axes(
+        "Training loss, and validation (dashed)" if validated else "Training loss", "Epoch", "Loss"
     )
-    histories = [run.fold_result(number).history for number in range(len(folds))]
-    return figures | ({"loss": plots.losses(histories)} if histories[0]["train_loss"] else {})
+    for number, history in enumerate(histories):
+        epochs, held_out = np.arange(1, len(history["train_loss"]) + 1), history["validation_loss"]
+        (line,) = axes.plot(
+            epochs, history["train_loss"], marker="." if len(epochs) < 5 else "", label=f"Fold {number}"
+        )
+        axes.plot(epochs[: len(held_out)], held_out, "--", color=line.get_color())
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return figure
 
 
 def write_results(run: Run) -> None:
     """metrics.json comes last, as it marks the run finished."""
-    classes, folds = run.settings.classes, run.out_of_fold()
-    by_slide = run.settings.by_slide
+    task, folds, by_slide = run.task, run.out_of_fold(), run.settings.by_slide
     rows = [
-        {**patient.names(by_slide), "fold": number, **columns}
-        for number, (patients, scores) in enumerate(folds)
-        for patient, columns in zip(patients, score_columns(patients, scores, classes), strict=True)
+        {**case.names(by_slide), "fold": number, **task.truth_columns(case), **task.score_columns(own)}
+        for number, (cases, scores) in enumerate(folds)
+        for case, own in zip(cases, scores, strict=True)
     ]
     write_csv(run.folder / "predictions.csv", list(rows[0]), (list(row.values()) for row in rows))
     roles = [
@@ -62,5 +60,5 @@ def write_results(run: Run) -> None:
     chosen = [run.fold_result(number).chosen for number in range(run.fold_count)]
     decided = {name: [own.get(name) for own in chosen] for name in chosen[-1]}
     write_json(
-        run.folder / "metrics.json", {"model": run.settings.model, **summarise(folds, classes), **decided}
+        run.folder / "metrics.json", {"model": run.settings.model, **summarise(folds, task), **decided}
     )

@@ -3,41 +3,35 @@
 import filecmp
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any
 
 from featurestore import FeatureStoreError, write_json, written_whole
 
+from ..tasks import Task
 from .folder import Run
-from .predictor import RUN_FORMAT_VERSION, ModelSettings, Predictor, read_settings
+from .predictor import RUN_FORMAT_VERSION, ModelSettings, Predictor, listed, read_settings
 
 if TYPE_CHECKING:
-    from ..tasks.objectives import Objective
+    from ..models.own import OwnModel
 
 MODEL_FOLDER, _SETTINGS_FILE = "model", "model.json"
 
 
-class SharedFold(BaseModel):
-    """Only the number of a survival model's bins is kept, since an edge can be one patient's time."""
-
-    bins: int
-    risk_mean: float
-    risk_std: float
-
-
 class SharedSettings(ModelSettings):
-    folds: list[SharedFold]
+    folds: list[dict[str, Any]]
 
 
 class SharedModel(Predictor):
     settings: SharedSettings
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+    def __init__(
+        self, folder: str | os.PathLike[str], model: "OwnModel | Sequence[OwnModel] | None" = None
+    ) -> None:
+        self.folder, self.own_models = Path(folder), listed(model)
         self.settings = read_settings(self.folder / _SETTINGS_FILE, SharedSettings)
 
     @property
@@ -47,26 +41,26 @@ class SharedModel(Predictor):
     def weights_path(self, fold: int) -> Path:
         return _weights_path(self.folder, fold)
 
-    def objective(self, fold: int) -> "Objective":
-        from ..tasks.objectives import Classification, Survival
-
-        if self.settings.classes:
-            return Classification(self.settings.classes)
-        own = self.settings.folds[fold]
-        return Survival(tuple(range(1, own.bins)), risk_mean=own.risk_mean, risk_std=own.risk_std)
+    def fold_task(self, fold: int) -> Task:
+        return self.task.with_state(self.settings.folds[fold])
 
 
-def open_model(folder: str | os.PathLike[str]) -> Predictor:
-    """A run, or a run's `model` folder. One that still lies in its run knows whom it was trained on."""
+def open_model(
+    folder: str | os.PathLike[str], model: "OwnModel | Sequence[OwnModel] | None" = None
+) -> Predictor:
+    """A run, or a run's `model` folder. One that still lies in its run knows whom it was trained on.
+
+    `model` is the class of a model of your own, or FILE.py:NAME.
+    """
     if not Path(folder, _SETTINGS_FILE).is_file():
-        return Run(folder)
-    model = SharedModel(folder)
+        return Run(folder, model)
+    shared = SharedModel(folder, model)
     with suppress(FeatureStoreError, OSError):
-        run = Run(Path(folder).resolve().parent)
-        folds = range(max(run.fold_count, model.fold_count))
-        if all(filecmp.cmp(run.weights_path(n), model.weights_path(n), shallow=False) for n in folds):
+        run = Run(Path(folder).resolve().parent, model)
+        folds = range(max(run.fold_count, shared.fold_count))
+        if all(filecmp.cmp(run.weights_path(n), shared.weights_path(n), shallow=False) for n in folds):
             return run
-    return model
+    return shared
 
 
 def write_shared_model(run: Run) -> None:
@@ -83,10 +77,7 @@ def write_shared_model(run: Run) -> None:
     columns = replace(
         settings.columns, where=where, patient=None, slide=None, group_by=None, patient_pattern=None
     )
-    results = map(run.fold_result, range(run.fold_count))
-    folds = [
-        SharedFold(bins=len(r.bin_edges) + 1, risk_mean=r.risk_mean, risk_std=r.risk_std) for r in results
-    ]
+    folds = [run.fold_task(number).anonymous_state() for number in range(run.fold_count)]
     values = {name: getattr(settings, name) for name in ModelSettings.model_fields}
     shared = SharedSettings.model_validate(
         values | {"format": RUN_FORMAT_VERSION, "columns": columns, "folds": folds}

@@ -1,152 +1,149 @@
 """Cross-validated training, from a label table to finished run folders."""
 
 import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from featurestore import (
+    PatchFilter,
     Store,
     StoreReadError,
     UsageError,
     choose_device,
     format_levels,
+    open_store,
+    say,
+    with_keywords,
 )
 
-from ..cohort.cases import LabelColumns
-from ..cohort.folds import Fold, make_folds, refuse_suspected_leaks
+from ..cohort.cases import Labels
 from ..cohort.labels import read_labels
-from ..cohort.matching import Cohort, SlideRule, match_cohort, unusable_slides
-from ..cohort.splits import read_splits
-from ..models import model_class
+from ..cohort.matching import match_cohort, unusable_slides
+from ..cohort.options import LabelColumns, SlideRule
+from ..cohort.rows import Table
+from ..models import MODELS, find_models
+from ..models.base import Model
+from ..models.own import OwnModel
+from ..tasks import Task, task_class
 from ..training.feeding import Feeder
 from ..training.memory import check_memory
-from ..training.planning import check_classes, check_learnable, describe_skipped_levels, plan_models
+from ..training.plan import describe_skipped_levels, plan_models
 from .fitting import train_folds
 from .folder import Run, RunSettings, SlideContent
+from .options import TrainOptions
+from .predictor import listed
 from .results import write_results
 from .resuming import begin, begun_run, check_folder, place_of, same_features
+from .study import divide
 
 
+@with_keywords(columns=LabelColumns, slide_rule=SlideRule, patch_filter=PatchFilter, training=TrainOptions)
 def train(
-    models: str | Sequence[str],
-    store: Store,
-    labels: str | os.PathLike[str],
+    models: OwnModel | Sequence[OwnModel],
+    store: Store | str | os.PathLike[str],
+    labels: Table,
     out: str | os.PathLike[str],
-    columns: LabelColumns | None = None,
+    columns: LabelColumns,
     *,
-    folds: int | None = None,
-    splits: str | os.PathLike[str] | None = None,
-    splits_by: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    magnifications: Sequence[float] | None = None,
-    slide_rule: SlideRule | None = None,
-    standardize: bool = True,
-    views: bool = True,
-    max_patches: int | None = None,
-    seed: int = 0,
-    device: str = "auto",
+    slide_rule: SlideRule,
+    patch_filter: PatchFilter,
+    training: TrainOptions,
+    feature_set: str | None = None,
     verbose: bool = True,
 ) -> list[Run]:
-    """Train each model on the same folds, in `out`, or in `out/MODEL` if there are several. Resumes."""
+    """Cross-validate one model or several on the same folds, and return a finished `Run` for each.
 
-    def say(*lines: str) -> None:
-        if verbose and lines:
-            print(*lines, sep="\n", file=sys.stderr)
-
-    columns, slide_rule = columns or LabelColumns(), slide_rule or SlideRule()
-    if splits and (folds or columns.group_by):
+    A model is a name, or a class of your own. `store` is an open store or its location, and `labels` is the
+    path of a table or a DataFrame. The run is written to `out`, or to `out/MODEL` for several models. The
+    same call resumes an interrupted run.
+    """
+    if training.splits and (training.folds or columns.group_by):
         raise UsageError("--splits already fixes the folds, so it goes with neither --folds nor --group-by.")
-    if not 0 <= seed < 2**32:
-        raise UsageError("--seed must be from 0 to 4294967295.")
-    if max_patches is not None and max_patches < 1:
-        raise UsageError("--max-patches must be above 0.")
-    names = list(dict.fromkeys([models] if isinstance(models, str) else models))
-    folders = {name: Path(out, name) if len(names) > 1 else Path(out) for name in names}
+    tell, kinds = partial(say, verbose=verbose), find_models(listed(models))
+    folders = {name: Path(out, name) if len(kinds) > 1 else Path(out) for name in kinds}
+    opened = store if isinstance(store, Store) else open_store(store, feature_set)
+    device = torch.device(choose_device(training.device))
 
     with ExitStack() as held:
-        store, begun = _held(store, held), begun_run(list(folders.values()))
-        later: dict[str, str] = {}
-        if begun:
-            newest, store = store, _held(same_features(begun, store), held)
-            if store.version != newest.version:
-                say(
-                    f"Note     Resuming on version {store.version} of the set. For later changes, "
-                    "use another --out"
-                )
-            elif store.version != begun.settings.store_version:
-                later = dict.fromkeys(store.records.keys() - begun.case_of_slide, "the run began without it")
-        chosen_device = torch.device(choose_device(device))
+        begun = begun_run(list(folders.values()))
+        opened, later = _features(opened.filtered(**vars(patch_filter)), begun, held, tell)
+        table = read_labels(labels, columns, opened)
+        tell(*table.describe())
+        task = _task_for(table, training.task)
+        options = _with_former(training.model_options(), folders)
+        plans = plan_models(kinds, opened, task, options, training.magnifications)
+        unusable = unusable_slides(opened, [plan.magnifications for plan in plans]) | later
+        cohort = match_cohort(table, opened, slide_rule, unusable)
+        study = divide(cohort, table, task, opened.roster, training, begun, tell)
 
-        table = read_labels(labels, columns, store)
-        say(*table.describe())
-        plans = plan_models(
-            names, store, table.is_survival, _with_former(options or {}, folders), magnifications
-        )
-        unusable = unusable_slides(store, [plan.magnifications for plan in plans]) | later
-        cohort = match_cohort(table, store, slide_rule, unusable)
-        if splits:
-            partition = read_splits(splits, cohort.patients, store.roster, splits_by, say)
-            cohort = _as_listed(cohort, partition)
-        say(*cohort.describe())
-        if not table.is_survival:
-            check_classes(cohort.patients)
-        if not splits:
-            partition = _drawn_folds(cohort, 5 if folds is None else folds, seed, begun)
-        if not begun:
-            refuse_suspected_leaks(partition, table.suspicions)
-        say(*_describe_folds(partition, cohort, table.noun))
-        check_learnable(cohort.patients, partition, table.is_survival)
-
-        slides = [slide for case in cohort.patients for slide in case.slides]
-        planned = {
-            folders[plan.name]: RunSettings(
+        planned = {}
+        for plan in plans:
+            planned[folders[plan.name]] = settings = RunSettings(
                 model=plan.name,
+                is_own_model=MODELS.get(plan.name) is not kinds[plan.name],
+                task=task.name,
                 options=plan.options.model_dump(),
                 schedule=plan.schedule.model_dump(),
                 magnifications=plan.magnifications,
-                standardize=standardize,
-                seed=seed,
-                classes=tuple(sorted({case.label for case in cohort.patients if case.label})),
+                standardize=training.standardize,
+                seed=training.seed,
+                classes=study.task.classes,
                 columns=columns,
                 private_conditions=table.private_conditions,
                 slide_rule=slide_rule.under(table),
                 by_slide=table.by_slide,
-                recipe=store.recipe,
-                patch_filter=store.patch_filter,
-                max_patches=max_patches,
-                draws_views=views and store.recipe.views > 0,
-                patients=cohort.patients,
-                folds=partition,
-                contents={
-                    slide: SlideContent.of(store.records[slide], plan.magnifications) for slide in slides
-                },
-                **place_of(store, folders[plan.name]),
+                recipe=opened.recipe,
+                patch_filter=opened.patch_filter,
+                max_patches=training.max_patches,
+                draws_views=training.views and opened.recipe.views > 0,
+                patients=study.cases,
+                folds=study.folds,
+                contents={s: SlideContent.of(opened.records[s], plan.magnifications) for s in study.slides},
+                **place_of(opened, folders[plan.name]),
             )
-            for plan in plans
-        }
-        for folder, settings in planned.items():
-            check_folder(folder, settings)
-            say(*_describe_memory(settings, _feeder(settings, store, chosen_device)))
+            check_folder(folders[plan.name], settings)
+            tell(*_describe_memory(settings, kinds[plan.name], _feeder(settings, opened, device)))
         runs = [begin(folder, settings) for folder, settings in planned.items()]
-        if not store.pin():
-            say(
+        if not opened.pin():
+            tell(
                 "Note     The store is read-only here, so the run can go on only while its slides "
                 "are unchanged"
             )
 
     for run in runs:
-        levels = run.settings.magnifications
-        say(f"Model    {run.settings.model} on {store.name} at {format_levels(levels)}, on {chosen_device}")
-        say(*describe_skipped_levels(store, cohort.patients, levels))
-        store = _train_through_clean_ups(run, store, chosen_device, verbose)
+        run.model_class, levels = kinds[run.settings.model], run.settings.magnifications
+        tell(f"Model    {run.settings.model} on {opened.name} at {format_levels(levels)}, on {device}")
+        tell(*describe_skipped_levels(opened, study.cases, levels))
+        opened = _train_through_clean_ups(run, opened, device, verbose)
         write_results(run)
     return runs
+
+
+def _task_for(table: Labels, name: str | None) -> type[Task]:
+    task = task_class(name or ("survival" if table.is_survival else "classification"))
+    if task.needs_times != table.is_survival:
+        raise UsageError(f"The task {task.name} needs {'--time' if task.needs_times else '--target'}.")
+    return task
+
+
+def _features(
+    store: Store, begun: Run | None, held: ExitStack, tell: Callable[..., None]
+) -> tuple[Store, dict[str, str]]:
+    """The version to train on, and why any of its slides came too late for a run that has begun."""
+    newest = _held(store, held)
+    if begun is None:
+        return newest, {}
+    store = _held(same_features(begun, newest), held)
+    if store.version != newest.version:
+        tell(f"Note     Resuming on version {store.version} of the set. For later changes, use another --out")
+    elif store.version != begun.settings.store_version:
+        return store, dict.fromkeys(store.records.keys() - begun.case_of_slide, "the run began without it")
+    return store, {}
 
 
 def _held(store: Store, held: ExitStack) -> Store:
@@ -163,46 +160,14 @@ def _with_former(options: Mapping[str, Any], folders: Mapping[str, Path]) -> Map
     return options
 
 
-def _as_listed(cohort: Cohort, folds: Sequence[Fold]) -> Cohort:
-    used = {name for fold in folds for name in fold.train + fold.validation + fold.test}
-    crossing = {name for fold in folds for name in fold.overlap} - used
-    left_out = {
-        "on the wrong side of a split": sorted(crossing),
-        "in no split file": [case.id for case in cohort.patients if case.id not in used | crossing],
-    }
-    kept = [case for case in cohort.patients if case.id in used]
-    return replace(cohort, patients=kept, patients_left_out=cohort.patients_left_out | left_out)
-
-
-def _drawn_folds(cohort: Cohort, count: int, seed: int, begun: Run | None) -> list[Fold]:
-    """A run of format 1 goes on with its own folds, however they would be drawn today."""
-    ids = {case.id for case in cohort.patients}
-    if begun and (begun.settings.format, begun.fold_count, set(begun.patients)) == (1, count, ids):
-        return begun.settings.folds
-    return make_folds(cohort.patients, count, seed)
-
-
-def _describe_folds(folds: Sequence[Fold], cohort: Cohort, noun: str) -> list[str]:
-    lines = [f"Folds    {len(folds)}, testing {', '.join(str(len(fold.test)) for fold in folds)} {noun}"]
-    if (units := len({case.unit_name for case in cohort.patients})) < len(cohort.patients):
-        lines[0] += f". Those with a patient, group or slide in common stay together, in {units} units"
-    if any(fold.overlap for fold in folds):
-        counts = ", ".join(str(len(fold.overlap)) for fold in folds)
-        lines.append(
-            "Overlap  Some patients, or copies of their slides, are on two sides. Not learned from, by "
-            f"fold: {counts}"
-        )
-    return lines
-
-
 def _feeder(settings: RunSettings, store: Store, device: torch.device) -> Feeder:
     cases, levels = settings.patients, settings.magnifications
     return Feeder(store, cases, levels, device, settings.draws_views, settings.max_patches)
 
 
-def _describe_memory(settings: RunSettings, feeder: Feeder) -> list[str]:
+def _describe_memory(settings: RunSettings, model: type[Model], feeder: Feeder) -> list[str]:
     sizes = {case.id: list(map(feeder.patches_of, case.slides)) for case in settings.patients}
-    largest, model = max(sizes, key=lambda name: sum(sizes[name])), model_class(settings.model)
+    largest = max(sizes, key=lambda name: sum(sizes[name]))
     note = check_memory(largest, sizes[largest], model, settings.recipe, feeder.device, is_training=True)
     return [f"Note     {note}"] if note else []
 

@@ -95,8 +95,8 @@ class Trainer:
         while not self._is_finished(history):
             self._run_epoch(training, history, report)
             if validation:
-                objective, logits = self.model.objective, logits_of(self.model, self.feeder, validation)
-                history.validation_loss.append(float(objective.loss(logits, objective.targets(validation))))
+                task, logits = self.model.task, logits_of(self.model, self.feeder, validation)
+                history.validation_loss.append(float(task.loss(logits, task.targets(validation))))
                 if history.epochs_since_best == 0:
                     best = deepcopy(self.model.state_dict())
             if time.monotonic() - saved_at >= _CHECKPOINT_INTERVAL_S:
@@ -120,7 +120,7 @@ class Trainer:
         seed_torch(*self.seed, epoch + 1)
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule.rate(epoch, history.validation_loss)
-        targets = self.model.objective.targets(patients)
+        targets = self.model.task.targets(patients)
         order = _balanced_order(targets) if self.schedule.balanced else torch.randperm(len(patients))
         targets = targets[order].to(self.feeder.device)
         updates = [

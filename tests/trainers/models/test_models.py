@@ -6,7 +6,7 @@ import torch
 
 from featurestore import FeatureStoreError
 from featurestore_trainers import MODELS, LabelColumns, Pyramid, Run, predict, slide_attention, train
-from featurestore_trainers.tasks.objectives import Classification, Survival
+from featurestore_trainers.tasks import Classification, Survival
 from helpers import LEVELS, random_levels
 from made_stores import store_of
 
@@ -58,7 +58,9 @@ def test_a_case_gives_the_same_alone_and_in_any_batch(uneven, name):
 
 
 @pytest.mark.parametrize(
-    "objective", [Classification(("a", "b")), Survival((1.0, 2.0, 3.0))], ids=["classes", "survival"]
+    "objective",
+    [Classification(("a", "b")), Survival(bin_edges=(1.0, 2.0, 3.0))],
+    ids=["classes", "survival"],
 )
 @pytest.mark.parametrize("name", MODELS)
 def test_every_weight_gets_a_gradient_under_mixed_precision(uneven, name, objective):

@@ -1,12 +1,11 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 from featurestore import open_store, verify
-from helpers import contents, in_namespaces
+from helpers import TESTS, contents, in_namespaces
 
 
 def test_a_partition_a_lost_node_and_a_new_node_give_the_clean_store(
@@ -15,7 +14,7 @@ def test_a_partition_a_lost_node_and_a_new_node_give_the_clean_store(
     (tmp_path / "slides").mkdir()
     for number in range(60):
         shutil.copy(slides / "a.svs", tmp_path / f"slides/{number}.svs")
-    ended = in_namespaces(f"bash {Path(__file__).with_name('cluster.sh')} {tiny_encoder}", tmp_path)
+    ended = in_namespaces(f"bash {(TESTS / 'cluster.sh')} {tiny_encoder}", tmp_path)
     assert len(json.loads(ended.stdout)["done"]) == 60
     before_work, during_work = ended.stderr.split("Workers  2 on 2 cores of 2 nodes")
     assert "10.99.0.4 is left out. It cannot read 60 of the slides" in before_work
@@ -29,7 +28,7 @@ def test_both_slurm_scripts_on_a_real_slurm(ingested, slides, tiny_encoder, tmp_
     if not shutil.which("slurmctld") or os.geteuid():
         pytest.skip("needs Slurm installed, and root")
     in_namespaces(
-        f"bash {Path(__file__).with_name('slurm.sh')} {slides} {tiny_encoder} || ! tail ./*.out ./*.log",
+        f"bash {(TESTS / 'slurm.sh')} {slides} {tiny_encoder} || ! tail ./*.out ./*.log",
         tmp_path,
     )
     assert contents(tmp_path / "array") == contents(tmp_path / "ray") == contents(ingested)

@@ -6,13 +6,12 @@ import random
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from faulty_fs import DRIVER_POINTS, WORKER_POINTS
 from featurestore import collect_garbage, open_store, verify
-from helpers import FS, contents, in_namespaces
+from helpers import FS, TESTS, contents, in_namespaces
 
 KILLS = int(os.environ.get("FS_KILLS", "3"))
 KILLS_PER_STORE = 3
@@ -20,7 +19,7 @@ ACTIONS = ["kill worker", "kill driver", "kill node"]
 
 
 def run_faulty(fault, *arguments):
-    command = [sys.executable, Path(__file__).with_name("faulty_fs.py"), json.dumps(fault), *arguments]
+    command = [sys.executable, (TESTS / "faulty_fs.py"), json.dumps(fault), *arguments]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
 
 

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featurestore_trainers import Case
-from featurestore_trainers.tasks.metrics import c_index, main_metric, summarise, weighted_metric
+from featurestore_trainers.tasks import Classification, Survival
+from featurestore_trainers.tasks.metrics import summarise
+from featurestore_trainers.tasks.survival import c_index
 
 
 def test_all_75_published_c_indices_are_reproduced(data):
@@ -42,8 +44,9 @@ def test_the_bootstraps_weighted_metric_equals_the_library_on_repeated_patients(
     ]
     scores, counts = rng.integers(4, size=(9, len(classes) or 1)) / 4, rng.integers(1, 4, 9)
     rows = np.arange(9).repeat(counts)
-    expected = main_metric([patients[row] for row in rows], scores[rows], classes)
-    found = weighted_metric(patients, scores, classes, counts[None])[0]
+    task = Classification(classes) if classes else Survival()
+    expected = task.measure([patients[row] for row in rows], scores[rows])
+    found = task.measure_resamples(patients, scores, counts[None])[0]
     assert np.isnan(found) if expected is None else found == pytest.approx(expected)
 
 
@@ -53,6 +56,6 @@ def test_a_fold_of_one_class_is_undefined_and_left_out_of_the_mean():
         ([Case(f"{k}{n}", label=c) for n, c in enumerate(labels)], scores)
         for k, labels in enumerate(["ab", "aa"])
     ]
-    summary = summarise(folds, ("a", "b"))
+    summary = summarise(folds, Classification(("a", "b")))
     assert (summary["folds"], summary["mean"], summary["accuracy"]["folds"]) == ([1, None], 1, [1, 0.5])
-    assert summarise(folds[1:], ("a", "b"))["mean"] is None
+    assert summarise(folds[1:], Classification(("a", "b")))["mean"] is None

@@ -7,12 +7,12 @@ import torch
 from featurestore_trainers import Pyramid
 from featurestore_trainers.models.layers import sinusoids
 from featurestore_trainers.models.paths import Paths
-from featurestore_trainers.tasks.objectives import Survival
+from featurestore_trainers.tasks import Survival
 from helpers import LEVELS, random_levels
 from made_stores import store_of
 from plain_paths import PlainPaths, dense_grids
 
-SURVIVAL = Survival((1.0, 2.0, 3.0), 0.6)
+SURVIVAL = Survival(bin_edges=(1.0, 2.0, 3.0), censored_weight=0.6)
 SLIDES = ["large", "medium", "tiny"]
 
 

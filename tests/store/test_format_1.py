@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +9,10 @@ import pytest
 from featurestore import list_sets, open_store, verify
 from featurestore.store.writing import commit
 from featurestore_trainers import Run, predict
+from helpers import TESTS
 from made_stores import stage
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = TESTS / "fixtures"
 
 
 # The first has another tissue rule and fewer columns. The second has views, patients and lost patches.

@@ -16,11 +16,10 @@ import pytest
 
 from featurestore import FeatureStoreError, exclude_slides, list_sets, open_store, remove_slides, verify
 from featurestore.store import tables
-from helpers import contents, random_levels, succeeded
+from helpers import TESTS, contents, random_levels, succeeded
 from made_stores import store_of
 
 KILLS = int(os.environ.get("FS_KILLS", "3"))
-TESTS = Path(__file__).parent
 
 
 def stopped_runs(*arguments, stop="SIGKILL"):

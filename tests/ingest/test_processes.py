@@ -16,7 +16,7 @@ import pytest
 
 from featurestore import open_store
 from featurestore.encoders.resolve import resolve_encoder
-from helpers import FS, in_namespaces, refused, write_rows
+from helpers import FS, TESTS, in_namespaces, refused, write_rows
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ assert not {{"ray", "torch"}} & sys.modules.keys()
 def test_the_gpu_benchmark_runs_without_ray_lance_or_a_network(tmp_path):
     for name in ("ray", "lance", "lancedb"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
-    script = Path(__file__).parents[1] / "benchmarks/gpu.py"
+    script = TESTS.parent / "benchmarks/gpu.py"
     ended = in_namespaces(
         f"HF_HOME=$PWD PYTHONPATH=$PWD {sys.executable} {script} --device cpu --quick", tmp_path
     )

@@ -11,19 +11,17 @@ from featurestore import (
     FeatureStoreError,
     Store,
     UsageError,
-    as_number,
     base_magnification,
     format_levels,
     nearest_names,
 )
 
-from ..cohort.cases import Case, some_of
+from ..cohort.cases import Case
 from ..cohort.folds import Fold
-from ..models import model_class
+from ..models.base import Model
 from ..models.schedules import Schedule, Settings
+from ..tasks import Task
 
-MAX_CLASSES = 200
-_FEW_CLASSES, _MAX_GRADES, _MIN_CASES_OF_A_CODE = 5, 10, 3
 Kind = TypeVar("Kind", bound=Settings)
 
 
@@ -36,16 +34,15 @@ class ModelPlan:
 
 
 def plan_models(
-    names: Sequence[str],
+    models: Mapping[str, type[Model]],
     store: Store,
-    is_survival: bool,
+    task: type[Task],
     options: Mapping[str, Any],
     magnifications: Sequence[float] | None,
 ) -> list[ModelPlan]:
     """An option goes to every model that has it. `MODEL.NAME` goes to that model alone."""
     plans, known = [], set()
-    for name in dict.fromkeys(names):
-        model = model_class(name)
+    for name, model in models.items():
         fields = {*model.Options.model_fields, *Schedule.model_fields}
         known |= fields | {f"{name}.{field}".replace("-", "_") for field in fields}
         spelled = {key.replace("-", "_"): value for key, value in options.items()}
@@ -53,18 +50,21 @@ def plan_models(
         given = spelled | {
             key.removeprefix(prefix): value for key, value in spelled.items() if key.startswith(prefix)
         }
-        defaults = model.survival_schedule if is_survival else model.classification_schedule
+        defaults = model.schedule_for(task)
         schedule = _checked(Schedule, defaults.model_dump() | given)
         plans.append(
             ModelPlan(
-                name, _checked(model.Options, given), schedule, _choose_levels(name, store, magnifications)
+                name,
+                _checked(model.Options, given),
+                schedule,
+                _choose_levels(name, model, store, magnifications),
             )
         )
     for key in options:
         if key.replace("-", "_") not in known:
             nearest = nearest_names(key, (each for each in known if "." not in each))
             raise UsageError(
-                f"{' or '.join(names)} has no option {key!r}. Nearest: {nearest}. See `fs models`."
+                f"{' or '.join(models)} has no option {key!r}. Nearest: {nearest}. See `fs models`."
             )
     return plans
 
@@ -80,38 +80,17 @@ def describe_skipped_levels(store: Store, patients: Sequence[Case], levels: Sequ
     ]
 
 
-def check_learnable(patients: Sequence[Case], folds: Sequence[Fold], is_survival: bool) -> None:
-    strata = {patient.id: patient.stratum for patient in patients}
+def check_learnable(cases: Sequence[Case], folds: Sequence[Fold], task: Task) -> None:
+    by_id = {case.id: case for case in cases}
     for number, fold in enumerate(folds):
-        seen = {strata[patient] for patient in fold.train}
         if not fold.test:
             raise FeatureStoreError(f"Fold {number} has no test patients. Lower --folds.")
-        if not seen:
+        if not fold.train:
             raise FeatureStoreError(
                 f"Fold {number} has no patient to train on whose slides are not also tested."
             )
-        if is_survival and "event" not in seen:
-            raise FeatureStoreError(f"Fold {number} has no event to train on. Check --event and --censored.")
-        if not is_survival and len(seen) < 2:
-            raise FeatureStoreError(f"Fold {number} has only the class {seen.pop()} to train on.")
-
-
-def check_classes(cases: Sequence[Case]) -> None:
-    """Ages or ids are not classes. Many classes that are numbered from 0 or 1, and each well filled, are."""
-    counts = Counter(case.stratum for case in cases)
-    numbers = [number for number in map(as_number, counts) if number is not None]
-    is_numeric = len(numbers) == len(counts)
-    is_numbering = is_numeric and sorted(numbers) in ([*range(len(counts))], [*range(1, len(counts) + 1)])
-    are_codes = is_numbering and min(counts.values()) >= _MIN_CASES_OF_A_CODE
-    is_thin = len(counts) > max(_FEW_CLASSES, sum(counts.values()) / 2)
-    if is_thin or (is_numeric and len(counts) > _MAX_GRADES and not are_codes):
-        raise FeatureStoreError(
-            f"The target has {len(counts)} different values among {sum(counts.values())} cases "
-            f"({some_of(counts)}), so it is a measurement rather than classes, and there is no regression "
-            "yet. Put the values into classes in the table. If they are classes, give them names."
-        )
-    if len(counts) > MAX_CLASSES:
-        raise FeatureStoreError(f"The target has {len(counts)} classes, above the limit of {MAX_CLASSES}.")
+        if problem := task.what_prevents_learning([by_id[name] for name in fold.train]):
+            raise FeatureStoreError(f"Fold {number} has {problem}")
 
 
 def _checked(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
@@ -122,8 +101,7 @@ def _checked(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
         raise UsageError(f"{first['loc'][0]}={first['input']} is not allowed. {first['msg']}.") from None
 
 
-def _choose_levels(name: str, store: Store, asked: Sequence[float] | None) -> list[float]:
-    model = model_class(name)
+def _choose_levels(name: str, model: type[Model], store: Store, asked: Sequence[float] | None) -> list[float]:
     stored = sorted({level for record in store.records.values() for level in record.magnifications})
     if not stored:
         raise FeatureStoreError(f"The set {store.name!r} has no patches. See `fs status`.")

@@ -17,10 +17,10 @@ from featurestore_trainers.models import layers
 from featurestore_trainers.models.base import Attention, Output
 from featurestore_trainers.models.clam import ClamSb
 from featurestore_trainers.models.ht_mil import roughness
-from featurestore_trainers.models.linear import _ridge_cox
 from featurestore_trainers.models.transmil import NystromAttention
 from featurestore_trainers.models.zoommil import perturbed_top_k
-from featurestore_trainers.tasks.objectives import Classification, Survival
+from featurestore_trainers.tasks import Classification, Survival
+from featurestore_trainers.tasks.survival import _ridge_cox
 
 cells = st.lists(
     st.tuples(st.integers(0, 2), st.integers(0, 20), st.integers(0, 20)), min_size=1, unique=True
@@ -74,7 +74,10 @@ def test_roughness_has_the_known_value_and_stays_within_a_slide():
 
 
 def test_survival_loss_and_risk_have_the_known_values():
-    survival, logits = Survival((1.0, 2.0, 3.0), 0.6), torch.tensor([[-1, 0, 0.5, 2]])
+    survival, logits = (
+        Survival(bin_edges=(1.0, 2.0, 3.0), censored_weight=0.6),
+        torch.tensor([[-1, 0, 0.5, 2]]),
+    )
     known = {1: [1.313262, 1.006409, 1.480486, 2.107414], 0: [0.187957, 0.603845, 1.188292, 2.464448]}
     for event, losses in known.items():
         assert [survival.loss(logits, torch.tensor([[b, event]])).item() for b in range(4)] == pytest.approx(
@@ -89,9 +92,20 @@ def test_survival_loss_and_risk_have_the_known_values():
 def test_bins_are_the_quartiles_of_event_times():
     times, censored = [2, 5, 7, 10, 14, 20, 26, 33, 41, 60], {7, 20, 33, 60}
     patients = [Case(str(time), time=time, event=time not in censored) for time in times]
-    assert Survival.bin_edges(patients) == (6.25, 12, 23)
-    assert Survival((6.25, 12, 23)).targets(patients)[:, 0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 3, 3]
-    assert Survival.bin_edges([Case("a", time=3, event=True)] * 5) == (3,)
+    assert Survival().fitted(patients, {"censored_weight": 1}).bin_edges == (6.25, 12, 23)
+    assert Survival(bin_edges=(6.25, 12, 23)).targets(patients)[:, 0].tolist() == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+        3,
+        3,
+        3,
+    ]
+    assert Survival().fitted([Case("a", time=3, event=True)] * 5, {"censored_weight": 1}).bin_edges == (3,)
 
 
 def test_large_products_equal_torchs_own(monkeypatch):
