@@ -71,7 +71,7 @@ def with_keywords(**groups: Any) -> Callable[[Callable[..., Result]], Callable[.
             changes: dict[str, dict[str, Any]] = {name: {} for name in groups}
             for key in keywords.keys() - own.parameters.keys():
                 if (name := key if key in owners else spellings.get(key)) is None:
-                    nearest = nearest_names(key, [*owners, *own.parameters], 3)
+                    nearest = nearest_names(key, [*owners, *(own.parameters.keys() - groups.keys())], 3)
                     raise UsageError(f"{function.__name__}() has no option {key!r}. Nearest: {nearest}.")
                 changes[owners[name]][name] = keywords.pop(key)
             given = own.bind_partial(*arguments, **keywords).arguments

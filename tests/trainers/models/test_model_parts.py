@@ -137,9 +137,10 @@ def test_nystrom_attention_equals_the_fully_padded_form(length):
     torch.testing.assert_close(layer(tokens, first_only=True)[0], expected[:1], atol=1e-4, rtol=1e-3)
 
 
-def test_clams_instance_loss_equals_a_loop():
+@pytest.mark.parametrize("subtyping", [False, True])
+def test_clams_instance_loss_equals_a_loop(subtyping):
     torch.manual_seed(0)
-    model, sizes, truth = ClamSb(4, Classification(("a", "b", "c"))), [30, 5], [2, 0]
+    model, sizes, truth = ClamSb(4, Classification(("a", "b", "c")), subtyping=subtyping), [30, 5], [2, 0]
     bags = bags_of([(case, u, 0) for case, size in enumerate(sizes) for u in range(size)])
     patches, weights = torch.randn(35, 512), torch.rand(35)
     losses = defaultdict(list)
@@ -148,7 +149,7 @@ def test_clams_instance_loss_equals_a_loop():
         logits = model.instance_heads(rows[torch.cat([own.topk(k).indices, (-own).topk(k).indices])]).view(
             -1, 3, 2
         )
-        for label in range(3):
+        for label in range(3) if subtyping else [truth[case]]:
             wanted = torch.tensor([1] * k + [0] * k if label == truth[case] else [0] * k)
             losses[case].append(
                 torch.nn.functional.cross_entropy(logits[: len(wanted), label], wanted).item()
