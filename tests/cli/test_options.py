@@ -17,7 +17,8 @@ from featurestore_trainers import train
 from helpers import refused, succeeded
 
 CONFIGS = {
-    "c.toml": 'target = "kind"\n[train]\nfolds = 2\nepochs = 3\nbatch-size = 8\noption = {lr = 0.01}\n[ingest]\nmpp = 1',
+    "c.toml": 'target = "kind"\n[train]\nfolds = 2\nepochs = 3\nbatch-size = 8\noption = {lr = 0.01}\n'
+    "[ingest]\nmpp = 1",
     "c.yaml": "target: kind\ntrain:\n  folds: 2\n  epochs: 3\n  batch_size: 8\n  option: {lr: 1e-2}\n",
 }
 
