@@ -65,9 +65,11 @@ def main() -> None:
 
 def describe_error(error: BaseException) -> str | None:
     """None for one that is the program's own fault, and so should show its traceback."""
-    if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("featurestore"):
-        return f"This needs {error.name}, which is not installed. Install all of wsi-featurestore, "
-        "not its reader."
+    if isinstance(error, ModuleNotFoundError) and error.name and not error.name.startswith("featurestore"):
+        return (
+            f"This needs {error.name.partition('.')[0]}, which is not installed. "
+            "Install the full package, not only the reader: `pip install .` in a clone of wsi-featurestore."
+        )
     if not isinstance(error, FeatureStoreError | SystemExit):
         from featurestore import describe_exhaustion
 

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-
-from platformdirs import user_cache_dir
 
 from ..system.files import sync, writing_at
 
@@ -21,12 +20,22 @@ _MAKERS = ("network.py", "weights.py", "resolve.py", "presets.py", "engines.py")
 _LIBRARIES = ("torch", "timm", "transformers", "onnxruntime")
 
 
+def _cache_root() -> Path:
+    if chosen := os.environ.get("FS_CACHE"):
+        return Path(chosen)
+    if not (caches := Path(os.environ.get("XDG_CACHE_HOME", ""))).is_absolute():
+        # Unlike Path's, this expanduser does not raise for a container's user who has no home.
+        home = os.path.expanduser("~")  # noqa: PTH111
+        caches = Path(home, "Library/Caches" if sys.platform == "darwin" else ".cache")
+    return caches / "wsi-featurestore"
+
+
 def cached_folder(kind: str, key: str, fill: Callable[[Path], object], scratch: Path) -> Path:
     """The folder that `fill` fills for this key. It is made in `scratch` if the cache cannot be written."""
     digest = hashlib.sha256(" ".join([key, *map(version, _LIBRARIES)]).encode())
     for name in _MAKERS:
         digest.update(Path(__file__).with_name(name).read_bytes())
-    shelf = Path(os.environ.get("FS_CACHE") or user_cache_dir("wsi-featurestore"), kind)
+    shelf = _cache_root() / kind
     entry = shelf / digest.hexdigest()[:32]
     with suppress(OSError):
         os.utime(entry)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from skimage.measure import block_reduce
 
 from ..core.grid import Keys, SlideGrid, child_keys, octaves, z_sorted
 from ..core.schema import MASK_GLASS, MASK_INK, MASK_PX_PER_PATCH, MASK_TISSUE
@@ -70,7 +71,9 @@ class TissueMask:
         if cell_px < MASK_PX_PER_PATCH:
             counts = self._counts(cell_px)
         else:
-            counts = _block_sums(self._base_counts, cell_px // MASK_PX_PER_PATCH)
+            # A block larger than the slide would only be padded with zeros.
+            block = np.minimum(cell_px // MASK_PX_PER_PATCH, self._base_counts.shape[:2])
+            counts = block_reduce(self._base_counts, (*block, 1), np.sum)
         return np.asarray(counts / cell_px**2, np.float32)
 
     @cached_property
@@ -80,12 +83,6 @@ class TissueMask:
     def _counts(self, cell_px: int) -> NDArray[Any]:
         sums = (cv2.integral((self.pixels == kind).view(np.uint8)) for kind in (MASK_TISSUE, MASK_INK))
         return np.dstack([np.diff(np.diff(each[::cell_px, ::cell_px], axis=0), axis=1) for each in sums])
-
-
-def _block_sums(counts: NDArray[Any], side: int) -> NDArray[Any]:
-    for axis in (0, 1):
-        counts = np.add.reduceat(counts, np.arange(0, counts.shape[axis], side), axis)
-    return counts
 
 
 def _clear_unscanned(pixels: NDArray[np.uint8], slide: Slide, px_per_slide_px: NDArray[Any]) -> None:
