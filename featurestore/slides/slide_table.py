@@ -184,7 +184,8 @@ def _read_row(sheet: Sheet, number: int, texts: dict[str, str], columns: dict[st
     if not texts["file"]:
         raise sheet.error(number, columns["file"], "it is empty.")
     if re.search(r"[/\\\x00-\x1f]|^\.+$", texts.get("slide", "")):
-        raise sheet.error(number, columns["slide"], "an id cannot hold a slash, as files are named after it.")
+        problem = "an id cannot hold a slash, a tab or a line break, as files are named after it."
+        raise sheet.error(number, columns["slide"], problem)
     stated = {role: text for role, text in texts.items() if not is_missing(text)}
     revocable: tuple[Kind, ...] = ("mpp", *MASK_KINDS)
     taken_back = tuple(kind for kind in revocable if stated.get(kind, "").casefold() == TAKE_BACK)
