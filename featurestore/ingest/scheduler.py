@@ -153,7 +153,8 @@ class Scheduler:
     def _finish_starting(self, slot: _Slot) -> None:
         try:
             self._pool.result(slot.starting)
-            slot.starting = None
+            # It may crash again before the nodes are next checked.
+            slot.starting, self._had_workers_at = None, time.monotonic()
         except CallFailedError as error:
             self._failed_starts[slot.node.id] += 1
             self._stop_worker(slot)
@@ -210,7 +211,7 @@ class Scheduler:
 
     def _stop_worker(self, slot: _Slot) -> None:
         self._slots.remove(slot)
-        self._queue.extendleft(slot.jobs.values())
+        self._queue.extendleft(reversed(slot.jobs.values()))
         self.effort.update(slot.progress.seconds)
         self._pool.kill(slot.actor)
 
