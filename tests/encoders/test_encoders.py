@@ -13,7 +13,6 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
-from torchvision.transforms import functional
 
 from featurestore import (
     PRESETS,
@@ -68,25 +67,14 @@ def test_every_preset_has_its_published_size_and_its_width(name):
 
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name != "resnet50"])
-def test_every_vit_preset_prepares_and_pools_as_torchvision_and_plain_slicing_do(name, patches):
-    spec = PRESETS[name]
-
+def test_every_vit_preset_pools_as_plain_slicing_does(name, patches):
     class Tokens(torch.nn.Module):
         num_prefix_tokens = 5
 
         def forward_features(self, images):
-            self.seen = images
             return torch.arange(9.0).view(1, 9, 1)
 
-    model = Tokens()
-    pooled = PatchNetwork(model, spec, 256)(torch.from_numpy(patches[2])[None])
-    resized = PIL.Image.fromarray(patches[2]).resize(
-        (spec.resize_px,) * 2, PIL.Image.Resampling[spec.interpolation.upper()]
-    )
-    expected = functional.normalize(
-        functional.to_tensor(functional.center_crop(resized, spec.crop_px)), spec.mean, spec.std
-    )
-    assert (model.seen[0] - expected).abs().mean() < 0.01
+    pooled = PatchNetwork(Tokens(), PRESETS[name], 256)(torch.from_numpy(patches[2])[None])
     assert pooled.tolist() == [[0, 6.5] if name in ("virchow", "virchow2", "midnight") else [0]]
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from featurestore import ScaleOption, draw_tissue, write_slide
 from featurestore.core.grid import SlideGrid, pixel_scale, z_sorted
+from featurestore.slides.openslide_scan import OpenSlideLevel
 from featurestore.slides.patches import read_patches
 from featurestore.slides.scale import Scale
 from featurestore.slides.slide import Slide
@@ -46,9 +47,9 @@ def oracle(handle, footprint_px, magnification, u, v, level=0):
     return cv2.resize(np.asarray(on_white), (256, 256), interpolation=cv2.INTER_AREA)
 
 
-def mean_error(path, footprint_px, magnification, level=0, fast=True):
-    with Slide(path, fast=fast) as slide, openslide.OpenSlide(path) as handle:
-        assert isinstance(slide.levels[level], TiledLevel) == fast
+def mean_error(path, footprint_px, magnification, level=0, read_by=TiledLevel):
+    with Slide(path) as slide, openslide.OpenSlide(path) as handle:
+        assert isinstance(slide.levels[level], read_by)
         patches = patches_of(slide, footprint_px, [magnification])
         errors = [
             cv2.absdiff(pixels, oracle(handle, footprint_px, *key, level)) for key, pixels in patches.items()
@@ -87,7 +88,8 @@ def test_half_scale_decoding_of_a_real_slide_with_shared_tables(data):
 
 
 def test_other_formats_go_through_openslide(data):
-    assert mean_error(data / "slides/test3-DAPI-2-(387).ndpi", 512, 20, level=1, fast=False) < 0.01
+    path = data / "slides/test3-DAPI-2-(387).ndpi"
+    assert mean_error(path, 512, 20, level=1, read_by=OpenSlideLevel) < 0.01
 
 
 def test_a_generic_pyramid_is_read_directly(tmp_path, scene):
