@@ -140,7 +140,7 @@ def test_several_sets_need_a_name_and_foreign_tables_are_not_sets(tmp_path):
     assert open_store(tmp_path).name == "one"
     store_of(tmp_path, random_slides(), WIDTH, "two")
     assert list_sets(tmp_path) == ["one", "two"]
-    with pytest.raises(UsageError, match="--set: one, two"):
+    with pytest.raises(UsageError, match="`feature_set`: one, two"):
         open_store(tmp_path)
 
 

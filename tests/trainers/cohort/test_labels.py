@@ -67,7 +67,7 @@ def test_packed_and_typed_files(tmp_path):
         ("patient;months;dead\na;1,5;1\nb;2.5;1\n", "not a number like the others"),
         ("patient,month,dead\na,1,1\n", "no column 'months'. Nearest: month"),
         ("patient,months,months,dead\na,1,2,1\n", "2 columns named"),
-        ("who,months,dead\na,1,1\n", "--patient-column"),
+        ("who,months,dead\na,1,1\n", "`patient_column`"),
         ('patient,months,dead\n"a,1,1\nb,2,1\n', "quote"),
         ("patient,slide,months,dead\na,s,1,1\nb,s.svs,1,1\n", "two patients"),
         ("patient,months,dead\n", "no rows"),
@@ -88,7 +88,7 @@ def test_polarity_is_never_guessed(tmp_path):
         ["b", 2, 0, 1, "Alive"],
     )
     assert outcomes(path) == outcomes(path, LabelColumns(time="months", censored="alive"))
-    with pytest.raises(FeatureStoreError, match="as --event"):
+    with pytest.raises(FeatureStoreError, match="as `event`"):
         outcomes(path, LabelColumns(time="months", censored="word"))
     for wrong in ({"time": "t"}, {"time": "t", "event": "e", "censored": "c"}, {"event": "e"}):
         with pytest.raises(UsageError):
