@@ -155,6 +155,7 @@ class Scheduler:
             self._pool.result(slot.starting)
             # It may crash again before the nodes are next checked.
             slot.starting, self._had_workers_at = None, time.monotonic()
+            self._failed_starts[slot.node.id] = 0
         except CallFailedError as error:
             self._failed_starts[slot.node.id] += 1
             self._stop_worker(slot)
