@@ -10,8 +10,8 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
-`python infra/api_reference.py` makes this page from the code's signatures and docstrings, so edit those and not this.
-For examples, start with [Python and notebooks](python.md) and [query](query.md)."""
+`python infra/api_reference.py` makes this page from the code's signatures and docstrings, so edit
+those and not this. For examples, see [Python and notebooks](python.md) and [query](query.md)."""
 
 # Each section has its title, the module to import from, and its names.
 SECTIONS = [

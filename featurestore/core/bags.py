@@ -13,7 +13,11 @@ from .recipe import Recipe
 
 @dataclass(frozen=True, repr=False)
 class Bag:
-    """Patches of a level: `features` (n, d), keys `uv` and corners `xy` (n, 2), and three measures."""
+    """Patches of one level, as NumPy arrays with a row for each patch.
+
+    `features` is (n, d). `uv` has the column and row, and `xy` the top-left corner in level-0 pixels, both as
+    (n, 2). `tissue`, `ink` and `sharpness` run from 0 to 1. Indexing a bag gives a smaller bag.
+    """
 
     features: NDArray[Any]
     uv: Keys

@@ -33,7 +33,10 @@ def export_features(
     overwrite: bool = False,
     verbose: bool = True,
 ) -> dict[str, list[float]]:
-    """Returns the levels written for each slide. The options are those of `fs export`."""
+    """Write an open store in another format, and return the levels written for each slide.
+
+    `file_format` is trident, clam, stamp, paths, parquet or store. The options are those of `fs export`.
+    """
     if file_format not in (known := [*FORMATS, "parquet", "store"]):
         raise UsageError(f"--format is one of {', '.join(known)}, not {file_format!r}.")
     root = store_root(folder)

@@ -88,7 +88,11 @@ def import_features(
     mpp: float | None = None,
     verbose: bool = True,
 ) -> IngestResult:
-    """Import what the set lacks. The options are those of `fs import`."""
+    """Import another tool's feature files, as far as the store still lacks them.
+
+    `file_format` is trident, clam, stamp or paths, and `name` is the set's. `encoder`, `magnification`,
+    `patch_size_px` and `mpp` say what the files do not, as in `fs import`.
+    """
     began, root = time.monotonic(), Path(folder).expanduser().resolve()
     if file_format not in FORMATS:
         raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {file_format!r}.")

@@ -34,7 +34,11 @@ class Collection:
 
 
 def collect_garbage(location: Location, forget_runs: bool = False) -> Collection:
-    """Keeps the newest version, those that runs rest on, and whatever a writer at work may need."""
+    """Free the space of old versions and orphaned files, as `fs gc` does.
+
+    It keeps the newest version, whatever a writer at work may need and, unless `forget_runs`, the versions
+    that runs rest on.
+    """
     root = store_root(location)
     names = tables.list_sets(root)
     if unfinished_recoveries(root):

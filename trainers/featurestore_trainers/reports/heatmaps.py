@@ -209,7 +209,10 @@ def slide_attention(
     device: str = "auto",
     max_patches: int | None = None,
 ) -> SlideAttention:
-    """By default from the fold that held the slide out, or else from all folds."""
+    """Where a run's model looked on one slide. The result has `figure()`, `geojson()` and `write(path)`.
+
+    By default it uses the fold that held the slide out, or else all folds.
+    """
     store = run.as_trained(store)
     stored_levels = store.magnifications(slide)
     if not set(run.settings.magnifications) & set(stored_levels):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Standing:
-    """`difference` is this run's mean less the reference's, with its interval over the same resamples."""
+    """One run in a comparison. `difference` is its mean less the best's, with a paired interval."""
 
     run: str
     model: str
@@ -37,9 +37,10 @@ class Standing:
 
 
 def compare(folders: Iterable[str | os.PathLike[str]], paired: bool | None = True) -> list[Standing]:
-    """Best first, each paired with the best. A folder that holds several runs stands for all of them.
+    """Rank the runs in these folders, best first, and give each one's difference from the best.
 
-    With `paired=None`, they are paired if they can be.
+    A folder that holds several runs stands for all of them. Runs on different folds are refused unless
+    `paired=False`. With `paired=None`, they are paired if they can be.
     """
     found = [
         sorted(p.parent for p in Path(folder).glob("*/run.json")) or [Path(folder)] for folder in folders

@@ -73,15 +73,15 @@ class Task(ABC):
 
     @abstractmethod
     def targets(self, cases: Sequence[Case]) -> "Tensor":
-        """One row a case."""
+        """What the loss compares the logits with, as one row for each case."""
 
     @abstractmethod
     def loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
-        """The mean over the cases."""
+        """The loss to minimise, as the mean over the cases."""
 
     @abstractmethod
     def scores(self, logits: "Tensor") -> "Tensor":
-        """One row a case. The folds of a run are averaged on this scale."""
+        """Predictions from logits, one row a case. The folds of a run are averaged on this scale."""
 
     @abstractmethod
     def measure(self, cases: Sequence[Case], scores: np.ndarray) -> float | None:
@@ -111,7 +111,7 @@ class Task(ABC):
 
     @classmethod
     def describe_more(cls, metrics: Mapping[str, Any]) -> list[str]:
-        """Those entries in words."""
+        """The entries of `more_metrics` in words."""
         return []
 
     def describe_scores(self, scores: np.ndarray) -> str:
@@ -124,7 +124,7 @@ class Task(ABC):
         ]
 
     def plots(self, folds: Sequence[Scored]) -> "dict[str, Figure]":
-        """By the name of their file."""
+        """Figures of the held-out results, by the name of their file."""
         return {}
 
     def solve_linear(
