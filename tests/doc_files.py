@@ -32,8 +32,10 @@ def write_slides(folder):
     (folder / "gdc_manifest.txt").write_text("\n".join(manifest))
     for number, name in enumerate(["new-slide", "scans/2019/1", "scans/2020/1"]):
         write_slide(folder / f"{name}.svs", draw_tissue(800, 720, 99 + number))
-    for number in range(4):
-        write_slide(folder / f"fs-demo/slides/demo-{number:02}.svs", draw_tissue(2304, 1792, number))
+    demo = [(f"demo-{number:02}", ("normal", "tumour")[number % 2]) for number in range(4)]
+    for number, (slide, _) in enumerate(demo):
+        write_slide(folder / f"fs-demo/slides/{slide}.svs", draw_tissue(2304, 1792, number))
+    write_rows(folder / "fs-demo/labels.csv", ("slide", "diagnosis"), *demo)
     PIL.Image.fromarray(draw_tissue(256, 256, 0)).save(folder / "patch.png")
     corners = [[0, 0], [600, 0], [600, 600], [0, 0]]
     for name in ("masks", "tumour", "outlines"):
