@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -66,10 +67,10 @@ def main() -> None:
 def describe_error(error: BaseException) -> str | None:
     """None for one that is the program's own fault, and so should show its traceback."""
     if isinstance(error, ModuleNotFoundError) and error.name and not error.name.startswith("featurestore"):
-        return (
-            f"This needs {error.name.partition('.')[0]}, which is not installed. "
-            "Install the full package, not only the reader: `pip install .` in a clone of wsi-featurestore."
-        )
+        missing = f"This needs {error.name.partition('.')[0]}, which is not installed."
+        if find_spec("ray"):  # The full package is here, so a user's own code asked for it.
+            return missing
+        return f"{missing} Install the full package, with `pip install .` in a clone of wsi-featurestore."
     if not isinstance(error, FeatureStoreError | SystemExit):
         from featurestore import describe_exhaustion
 
