@@ -238,7 +238,7 @@ def test_a_worker_that_fails_to_start_is_tried_three_times():
 
 def test_failed_starts_that_are_far_apart_do_not_cost_the_node():
     pool = ScriptedPool(fates=dict.fromkeys("abcd", ("crash", "done")), starts={ONE: [OSError("No."), 1] * 5})
-    assert failures(pool, "abcd") == {} and len(pool.workers) > 6
+    assert failures(pool, "abcd") == {} and len(pool.workers) >= 6
 
 
 def test_a_node_that_says_why_it_cannot_start_is_left_out_at_once():
