@@ -112,3 +112,29 @@ def test_another_class_is_refused_for_a_run(planted, tmp_path):
     (run,) = train(Mean, *planted, tmp_path, target="kind", **QUICK | {"epochs": 1})
     with pytest.raises(FeatureStoreError, match="Mean"):
         predict(run.folder, planted[0], model=Placed, verbose=False)
+
+
+CELL = """
+SCALE = 2
+def pooled(rows):
+    return rows.mean(0) * SCALE
+
+class Net(nn.Module):
+    def __init__(self, width, outputs):
+        super().__init__()
+        self.head = nn.Linear(width, outputs)
+
+    def forward(self, features):
+        return self.head(pooled(features.relu()))
+"""
+
+
+@pytest.mark.parametrize("edit", [("relu", "tanh"), ("mean", "amax"), ("SCALE = 2", "SCALE = 3")], ids=str)
+def test_an_edited_class_does_not_get_the_earlier_run(planted, tmp_path, edit):
+    def train_cell(cell):
+        exec(cell, names := {"nn": nn, "__name__": "__main__"})
+        return train(names["Net"], *planted, tmp_path, target="kind", **QUICK | {"epochs": 1})[0]
+
+    assert train_cell(CELL).metrics == train_cell(f"# Run again.\n{CELL}").metrics
+    with pytest.raises(FeatureStoreError, match="differs in: model_code"):
+        train_cell(CELL.replace(*edit))

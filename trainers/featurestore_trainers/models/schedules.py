@@ -82,6 +82,6 @@ def _look_ahead(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 HT_MIL_SCHEDULE = Schedule(epochs=100, lr=1e-4, decay="cosine")
-# HIPT's, which is behind the published survival figures of most baselines.
+# HIPT's. The published survival figures of most baselines were trained with it.
 HIPT_SURVIVAL_SCHEDULE = Schedule(epochs=20, lr=2e-4, batch_size=32, balanced=True)
 BAG_CLASSIFICATION_SCHEDULE = Schedule(epochs=20, lr=2e-4, batch_size=8)

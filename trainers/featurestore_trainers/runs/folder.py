@@ -51,6 +51,7 @@ class RunSettings(ModelSettings):
     schedule: dict[str, Any]
     standardize: bool
     seed: int
+    model_code: str | None = None
     draws_views: bool = False
     private_conditions: tuple[str, ...] = ()
     store: str

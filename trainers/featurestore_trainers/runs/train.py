@@ -28,6 +28,7 @@ from ..cohort.options import LabelColumns, SlideRule
 from ..cohort.rows import Table
 from ..models import MODELS, find_models
 from ..models.base import Model
+from ..models.code_digest import code_digest
 from ..models.own import OwnModel
 from ..tasks import Task, task_class
 from ..training.feeding import Feeder
@@ -83,9 +84,12 @@ def train(
 
         planned = {}
         for plan in plans:
+            kind = kinds[plan.name]
+            is_own = MODELS.get(plan.name) is not kind
             planned[folders[plan.name]] = settings = RunSettings(
                 model=plan.name,
-                is_own_model=MODELS.get(plan.name) is not kinds[plan.name],
+                is_own_model=is_own,
+                model_code=code_digest(getattr(kind, "module_class", kind)) if is_own else None,
                 task=task.name,
                 options=plan.options.model_dump(),
                 schedule=plan.schedule.model_dump(),
@@ -107,7 +111,7 @@ def train(
                 **place_of(opened, folders[plan.name]),
             )
             check_folder(folders[plan.name], settings)
-            tell(*_describe_memory(settings, kinds[plan.name], _feeder(settings, opened, device)))
+            tell(*_describe_memory(settings, kind, _feeder(settings, opened, device)))
         runs = [begin(folder, settings) for folder, settings in planned.items()]
         if not opened.pin():
             tell(
