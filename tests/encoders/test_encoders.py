@@ -114,7 +114,7 @@ def test_hipt_loads_the_teacher_of_a_dino_checkpoint(patches, tmp_path):
             torch.tensor(patches[0])[None]
         )
         assert cosines(ours, dino(torch.tensor(patches[0]).permute(2, 0, 1)[None] / 127.5 - 1)).min() > 0.999
-    with pytest.raises(FeatureStoreError, match="--weights"):
+    with pytest.raises(FeatureStoreError, match="`weights`"):
         resolve_encoder("hipt-vits16")
 
 
@@ -178,7 +178,7 @@ def test_own_modules_fill_sets_beside_a_named_encoder_from_one_read(
 def test_a_name_in_a_recipe_never_runs_code(tiny_encoder, slides, tmp_path):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     recipe = replace(make_recipe(resolve_encoder(tiny_encoder), [20]), encoder=f"{tmp_path}/trap.py:f")
-    with pytest.raises(FeatureStoreError, match="--encoder"), open_slide_files([slides], recipe, [20]):
+    with pytest.raises(FeatureStoreError, match="`encoder`"), open_slide_files([slides], recipe, [20]):
         pass
     assert not (tmp_path / "ran").exists()
 
@@ -193,7 +193,7 @@ def test_two_encoders_decode_no_more_tiles_than_one(slides, tiny_encoder, tmp_pa
         engine = plan_engine(plan.sets[names[0]].encoder, 256, "cpu", tmp_path).start(1)
         embedder = Embedder({name: Encoding(engine, store.recipe) for name, store in stores.items()}, 1)
         decoded.clear()
-        outcome = SlideUpdater(plan.jobs[0], stores, embedder, lambda *_: None).run("md5:0")
+        outcome = SlideUpdater(plan.jobs[0], stores, embedder, lambda *_: None).run()
         assert [patches > 40 for _, patches in outcome.updates] == [True] * len(names)
         return len(decoded)
 
@@ -254,10 +254,10 @@ def test_a_wrong_name_lists_the_nearest():
 
 
 def test_offline_without_weights_says_what_to_do(tmp_path):
-    program = "from featurestore.ingest.encoders import resolve_encoder; resolve_encoder('uni')"
+    program = "from featurestore.encoders.resolve import resolve_encoder; resolve_encoder('uni')"
     environment = {**os.environ, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "hf auth login" in ended.stderr and "--weights" in ended.stderr
+    assert "hf auth login" in ended.stderr and "`weights`" in ended.stderr
 
 
 def test_half_precision_overflow_is_redone_in_full(patches):

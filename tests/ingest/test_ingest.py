@@ -53,7 +53,7 @@ def test_a_real_slide_matches_plain_openslide_and_timm(ingest, data, tmp_path):
 
 def test_a_slide_without_a_scale_names_the_option_and_then_ingests(ingest, data, tmp_path):
     path = data / "slides/tcga-cr-7395-01a-01-ts1.svs"
-    assert "--mpp" in ingest(path, tmp_path).failed[path.stem]
+    assert "`mpp`" in ingest(path, tmp_path).failed[path.stem]
     assert open_store(tmp_path).slides()["status"].to_pylist() == ["failed"]
     assert ingest(path, tmp_path, mpp=0.25).done == [path.stem]
     store = open_store(tmp_path)
