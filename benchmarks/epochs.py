@@ -98,7 +98,8 @@ def epochs():
             store, rows = write_both(Path(name), count, patches, width), []
             for model in PEERS:
                 repeats = 2 if model == "transmil" else 4
-                our_seconds(model, store, 1), peer_seconds(model, Path(name), width, int(model != "transmil"))
+                our_seconds(model, store, 1)
+                peer_seconds(model, Path(name), width, int(model != "transmil"))
                 ours, theirs = (
                     our_seconds(model, store, repeats),
                     peer_seconds(model, Path(name), width, repeats),

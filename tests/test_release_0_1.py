@@ -86,7 +86,8 @@ def test_reading_and_predicting_change_nothing(fs, old):
     version = json.loads(Path("run/run.json").read_text())["store_version"]
     assert open_store(old).patients == open_store(old, version=version).patients == PATIENTS
     succeeded(fs("predict", "run", "--store", old, "-o", "new.csv"))
-    succeeded(fs("verify")), succeeded(fs("report", "run", "--store", old))
+    succeeded(fs("verify"))
+    succeeded(fs("report", "run", "--store", old))
     assert read_rows("new.csv") == read_rows("old.csv") and files_in(old) == before
 
 

@@ -1,6 +1,7 @@
 """Commands that refuse an option given twice and read `--config`, in a help that is grouped by stage."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,24 @@ class StrictCommand(TyperCommand):
             ctx.default_map = read_config(
                 Path(path), self.name or "", ctx.parent.command.commands, self.params
             )
+            args = [*_options_left_standing(ctx.default_map, values), *args]
             # The file was named on the command line, and so beats the environment.
             for each in self.params:
                 if each.name in ctx.default_map:
                     each.envvar = None
         return super().parse_args(ctx, args)
+
+
+def _options_left_standing(in_file: Mapping[str, Any], typed: Mapping[str, Any]) -> list[str]:
+    """A typed `-O NAME=VALUE` replaces only the file's value of that name."""
+
+    def name_of(pair: str) -> str:
+        return pair.partition("=")[0].replace("-", "_")
+
+    if not isinstance(pairs := typed.get("options"), list):
+        return []
+    replaced = set(map(name_of, pairs))
+    return [f"--option={pair}" for pair in in_file.get("options", ()) if name_of(pair) not in replaced]
 
 
 class StagedGroup(TyperGroup):

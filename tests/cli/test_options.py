@@ -88,3 +88,11 @@ def test_the_library_logs_and_does_not_print(planted, tmp_path, caplog, capsys):
     with caplog.at_level(logging.INFO, "featurestore"):
         train("linear", *planted, tmp_path, target="kind", folds=2)
     assert "48 patients" in caplog.text and not capsys.readouterr().out
+
+
+def test_a_typed_option_replaces_only_its_own_value_in_the_file(planted, fs, here):
+    Path("c.toml").write_text('target = "kind"\nfolds = 2\noption = {epochs = 1, weight-decay = 0.5}')
+    data = ["--store", planted[0].location, "--labels", planted[1], "--out", "a"]
+    succeeded(fs("train", "mean", *data, "--config", "c.toml", "-O", "weight_decay=0.25"))
+    schedule = json.loads(Path("a/run.json").read_text())["schedule"]
+    assert (schedule["epochs"], schedule["weight_decay"]) == (1, 0.25)

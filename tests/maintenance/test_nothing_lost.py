@@ -167,7 +167,8 @@ def trainable(here):
 
 
 def test_nothing_of_the_users_is_replaced_unasked(fs, trainable, here, quick_ingest):
-    succeeded(fs(*TRAIN)), succeeded(fs("report"))
+    succeeded(fs(*TRAIN))
+    succeeded(fs("report"))
     (here / "s1.geojson").write_text("{}")
     before = files_in("fs-report") | {name: Path(name).read_bytes() for name in ("labels.csv", "s1.geojson")}
     succeeded(fs("report", "run"))
@@ -192,7 +193,8 @@ def test_a_run_goes_on_wherever_its_features_are(fs, trainable, here, monkeypatc
     succeeded(fs(*TRAIN))
     predictions = read_rows("run/predictions.csv")
     succeeded(fs("export", "copy", "--format", "store"))
-    shutil.move("fs-store", "moved"), shutil.rmtree("run/fold-1")
+    shutil.move("fs-store", "moved")
+    shutil.rmtree("run/fold-1")
     succeeded(fs(*TRAIN, "--store", "copy"))
     assert read_rows("run/predictions.csv") == predictions
     shutil.rmtree("copy")
@@ -285,7 +287,9 @@ def test_importing_again_takes_a_scale_or_a_corrected_level(here):
 
 
 def test_a_file_that_cannot_be_imported_fails_alone(fs, here, monkeypatch):
-    write_h5("in/good.h5"), write_h5("in/x.h5"), write_h5("in/huge.h5", rows=5)
+    write_h5("in/good.h5")
+    write_h5("in/x.h5")
+    write_h5("in/huge.h5", rows=5)
     Path("in/x.h5").rename(os.fsdecode(b"in/bi\xf3psia.h5"))
     Path("in/gone.h5").symlink_to("nowhere")
     read = h5py.Dataset.__getitem__
@@ -356,7 +360,8 @@ def test_a_bag_beyond_memory_is_named_with_its_remedy_before_training(fs, one_hu
 
 
 def test_a_huge_heatmap_is_written_in_blocks(fs, one_huge_bag):
-    succeeded(fs(*TRAIN)), succeeded(fs("heatmap", "run", "s3"))
+    succeeded(fs(*TRAIN))
+    succeeded(fs("heatmap", "run", "s3"))
     blocks = json.loads(Path("run/heatmaps/s3.geojson").read_text())["features"]
     rings = np.array([block["geometry"]["coordinates"][0] for block in blocks])
     assert len(blocks) == 128**2 and (rings[:, 2] - rings[:, 0] == 512).all() and rings.max() == 256**2

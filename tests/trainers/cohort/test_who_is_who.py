@@ -83,7 +83,8 @@ def facts(name):
 
 
 def test_what_is_said_for_one_set_holds_for_the_next_even_after_a_move(quick_ingest, scans, here):
-    scans(0, here / "scans/2019/1.svs"), scans(1, here / "scans/2020/1.svs")
+    scans(0, here / "scans/2019/1.svs")
+    scans(1, here / "scans/2020/1.svs")
     box(here / "masks/m.json", 512, 256)
     rows = [
         ("scans/2019/1.svs", "early", "P", 0.25, ""),
@@ -92,7 +93,8 @@ def test_what_is_said_for_one_set_holds_for_the_next_even_after_a_move(quick_ing
     quick_ingest(
         [], slide_table=write_rows(here / "t.csv", ("file", "slide", "patient", "mpp", "mask"), *rows)
     )
-    shutil.rmtree("masks"), shutil.move("scans", "moved")
+    shutil.rmtree("masks")
+    shutil.move("scans", "moved")
     assert quick_ingest("moved", name="second").failed == {}
     assert facts("second") == facts("tiny")
     assert facts("second")["early"][:2] == ("P", 0.25) and facts("second")["late"][2] == [[0, 0], [1, 0]]
@@ -105,8 +107,10 @@ def test_what_is_said_for_one_set_holds_for_the_next_even_after_a_move(quick_ing
 
 
 def test_only_a_new_statement_about_the_same_thing_replaces_the_old(quick_ingest, scans, here):
-    scans(0, here / "slides/a.svs"), scans(1, here / "slides/b.svs")
-    box(here / "masks/b.json", 768, 256), box(here / "regions/b.json", 256, 640)
+    scans(0, here / "slides/a.svs")
+    scans(1, here / "slides/b.svs")
+    box(here / "masks/b.json", 768, 256)
+    box(here / "regions/b.json", 256, 640)
     quick_ingest("slides/a.svs", mpp=0.25, force_mpp=True)
     quick_ingest("slides", masks="masks", mpp=0.4)
     quick_ingest("slides", regions="regions")
@@ -192,7 +196,8 @@ def test_an_outside_store_with_the_same_slide_ids_keeps_its_own_patients(
     for slide in "1234":
         scans(10 + int(slide), here / f"theirs/{slide}.svs")
     table = write_rows(here / "theirs.csv", ("slide", "patient"), *zip("1234", "4321", strict=True))
-    quick_ingest("theirs", "with", slide_table=table), quick_ingest("theirs", "without")
+    quick_ingest("theirs", "with", slide_table=table)
+    quick_ingest("theirs", "without")
     for store, patients in (("with", "4321"), ("without", "1234")):
         succeeded(fs("predict", "run", "--store", store, "-o", "p.csv"))
         rows = sorted((row["slides"], row["patient"], row["seen_in_training"]) for row in read_rows("p.csv"))
@@ -213,7 +218,8 @@ def test_seen_means_learned_from_by_the_folds_in_use(numbered, fs, tiny_encoder,
     succeeded(fs(*TRAIN, "--splits", "splits_0.csv"))
     assert "On 2 new patients" in fs("predict", "run", "--labels", "labels.csv", "-o", "p.csv").stdout
     assert seen() == {"p1", "p2"}
-    shutil.copy("slides/1.svs", "trained.svs"), shutil.copy("slides/4.svs", "tested.svs")
+    shutil.copy("slides/1.svs", "trained.svs")
+    shutil.copy("slides/4.svs", "tested.svs")
     succeeded(fs("predict", "run", "trained.svs", "tested.svs", "--encoder", tiny_encoder, "-o", "p.csv"))
     assert seen() == {"trained"}
     succeeded(fs(*TRAIN[:-1], "folds", "--folds", 2))
@@ -222,7 +228,8 @@ def test_seen_means_learned_from_by_the_folds_in_use(numbered, fs, tiny_encoder,
 
 
 def test_a_row_applies_to_the_file_that_it_names(quick_ingest, scans, here):
-    scans(0, here / "2019/1.svs"), scans(1, here / "2020/1.svs")
+    scans(0, here / "2019/1.svs")
+    scans(1, here / "2020/1.svs")
     table = write_rows(
         here / "t.csv", ("file", "slide", "patient", "mpp"), ("2019/1.svs", "early", "P", 0.25)
     )
@@ -236,7 +243,8 @@ def test_a_row_applies_to_the_file_that_it_names(quick_ingest, scans, here):
 
 
 def test_a_label_applies_to_the_file_that_it_names(quick_ingest, scans, here):
-    scans(0, here / "2019/1.svs"), scans(1, here / "2019/2.svs")
+    scans(0, here / "2019/1.svs")
+    scans(1, here / "2019/2.svs")
     quick_ingest("2019")
     rows = [("D:\\x\\2020\\1.svs", "a"), ("D:\\x\\2019\\2.svs", "b")]
     table = read_labels(
@@ -358,7 +366,8 @@ def test_a_new_scan_in_a_staging_folder_does_not_take_the_last_ones_id(quick_ing
 
 
 def test_a_folder_that_both_sides_know_tells_files_apart_at_any_depth(quick_ingest, scans, here):
-    scans(0, here / "2020/HE/1.svs"), scans(1, here / "2020/HE/2.svs")
+    scans(0, here / "2020/HE/1.svs")
+    scans(1, here / "2020/HE/2.svs")
     rows = [("D:\\2020\\HE\\1.svs", "A"), ("D:\\2019\\HE\\2.svs", "B")]
     quick_ingest("2020", slide_table=write_rows(here / "t.csv", ("file", "patient"), *rows))
     table = read_labels(
@@ -382,7 +391,8 @@ def test_a_correction_outlasts_an_interruption_and_a_new_id(numbered, quick_inge
 
 
 def test_exporting_again_carries_corrections(numbered, fs):
-    succeeded(fs("export", "copy", "--format", "store")), succeeded(fs("exclude", 2))
+    succeeded(fs("export", "copy", "--format", "store"))
+    succeeded(fs("exclude", 2))
     succeeded(fs("export", "copy", "--format", "store", "--overwrite"))
     assert (open_store("copy").patients, list(open_store("copy").excluded)) == (OWNERS, ["2"])
 

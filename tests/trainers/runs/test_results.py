@@ -170,7 +170,8 @@ def test_a_model_is_given_away_without_patients_or_paths(fs, survivors, here):
     succeeded(fs("predict", "run", "--labels", "labels.csv", "--where", "all", "-o", "own.csv"))
     succeeded(fs("predict", "run/model", "--labels", "labels.csv", "-o", "inside.csv"))
     assert {row["seen_in_training"] for row in read_rows("inside.csv")} == {"1"}
-    shutil.copytree("run/model", "given"), shutil.rmtree("run")
+    shutil.copytree("run/model", "given")
+    shutil.rmtree("run")
     secrets = [str(here), "fs-store", *(text for row in survivors for text in row[:3])]
     assert not [text for text in secrets for data in files_in("given").values() if text.encode() in data]
     succeeded(fs("predict", "given", "--labels", "labels.csv", "-o", "theirs.csv"))

@@ -75,8 +75,9 @@ def own_model(model: OwnModel) -> tuple[str, type[Model]]:
         except Exception as error:  # The user's code can raise anything.
             raise FeatureStoreError(f"Cannot load the model {model}: {error!r}") from error
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        shown = model if isinstance(model, str) else f"this {type(model).__name__}"
         raise UsageError(
-            f"A model is a name or a subclass of torch.nn.Module, and {model} is neither. Give the class "
+            f"A model is a name or a subclass of torch.nn.Module, and {shown} is neither. Give the class "
             "rather than an instance, since each fold builds its own."
         )
     own: Any = found

@@ -1,6 +1,7 @@
 """Where a model looked on one slide: as a picture over the stored thumbnail, and as GeoJSON for QuPath."""
 
 import io
+import os
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from ..models.base import Output
 from ..runs.ensemble import Ensemble
 from ..runs.folder import Run
 from ..runs.predictor import Predictor
+from ..runs.sharing import open_model
 
 _COLOURS = colormaps["RdYlBu_r"]
 _OPACITY = 0.6
@@ -121,8 +123,9 @@ class SlideAttention:
         ]
         return {"type": "FeatureCollection", "features": features}
 
-    def write(self, picture: Path) -> None:
+    def write(self, picture: str | os.PathLike[str]) -> None:
         """The figure, and the GeoJSON beside it. Only an earlier heatmap's is replaced, never an outline."""
+        picture = Path(picture)
         if (detections := picture.with_suffix(".geojson")).is_file():
             with detections.open("rb") as file:
                 if b'"measurements": {"attention"' not in file.read(2000):
@@ -202,7 +205,7 @@ class SlideAttention:
 
 
 def slide_attention(
-    run: Predictor,
+    run: Predictor | str | os.PathLike[str],
     store: Store,
     slide: str,
     fold: int | None = None,
@@ -213,6 +216,7 @@ def slide_attention(
 
     By default it uses the fold that held the slide out, or else all folds.
     """
+    run = run if isinstance(run, Predictor) else open_model(run)
     store = run.as_trained(store)
     stored_levels = store.magnifications(slide)
     if not set(run.settings.magnifications) & set(stored_levels):

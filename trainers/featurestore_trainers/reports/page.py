@@ -1,7 +1,7 @@
 """The report on training runs."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,9 +10,9 @@ from typing import Any
 from featurestore import FeatureStoreError, NotFoundError, Store, format_levels, progress_bar
 from featurestore.reports import Page, patch_pictures
 
-from ..cohort.cases import Case
+from ..cohort.cases import Case, describe_strata
 from ..models.own import OwnModel
-from ..runs.comparison import compare, plot_comparison, standings_table
+from ..runs.comparison import Runs, compare, plot_comparison, standings_table
 from ..runs.ensemble import Ensemble
 from ..runs.folder import Run
 from ..runs.results import run_plots
@@ -32,7 +32,7 @@ class _Case:
 
 
 def report_runs(
-    folders: Iterable[str | os.PathLike[str]],
+    folders: Runs,
     out: str | os.PathLike[str],
     store: str | os.PathLike[str] | None = None,
     feature_set: str | None = None,
@@ -54,7 +54,7 @@ def report_runs(
             "headline": describe_metrics(run.metrics),
             "levels": format_levels(settings.magnifications),
             "cohort": f"{len(settings.patients)} {'slides' if settings.by_slide else 'patients'} "
-            "({describe_strata(settings.patients)})",
+            f"({describe_strata(settings.patients)})",
             "by_fold": ", ".join(
                 "undefined" if each is None else f"{each:.3f}" for each in run.metrics["folds"]
             ),
@@ -80,7 +80,7 @@ def report_runs(
     }
     path = page.write("runs.html", sections=sections, comparison=comparison)
     if lost:
-        raise FeatureStoreError(f"Wrote {path}, but without heatmaps. {lost} --heatmaps 0 needs no store.")
+        raise FeatureStoreError(f"Wrote {path}, but without heatmaps. {lost} Or set --heatmaps to 0.")
     return path
 
 

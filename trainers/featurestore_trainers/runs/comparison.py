@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from featurestore import FeatureStoreError, write_csv
+from featurestore import FeatureStoreError, UsageError, write_csv
 
 from ..tasks import task_with_metric
 from ..tasks.base import Scored
@@ -20,6 +20,9 @@ from .folder import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+"""One run or several, each as a `Run` or as its folder."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,15 @@ class Standing:
     difference_ci95: list[float] | None
 
 
-def compare(folders: Iterable[str | os.PathLike[str]], paired: bool | None = True) -> list[Standing]:
+def compare(folders: Runs, paired: bool | None = True) -> list[Standing]:
     """Rank the runs in these folders, best first, and give each one's difference from the best.
 
     A folder that holds several runs stands for all of them. Runs on different folds are refused unless
     `paired=False`. With `paired=None`, they are paired if they can be.
     """
+    folders = [folders] if isinstance(folders, str | os.PathLike) else list(folders)
+    if not folders:
+        raise UsageError("Name at least one run.")
     found = [
         sorted(p.parent for p in Path(folder).glob("*/run.json")) or [Path(folder)] for folder in folders
     ]

@@ -16,6 +16,7 @@ from featurestore import (
     Roster,
     SlideError,
     Store,
+    open_store,
     progress_bar,
     say,
     with_keywords,
@@ -73,7 +74,7 @@ def predict(
     mpp: float | None = None,
     force_mpp: bool = False,
 ) -> Predictions:
-    """Apply a run, or its `model` folder, to an open store or to slide files and folders.
+    """Apply a run, or its `model` folder, to a store or to slide files and folders.
 
     With `labels` the predictions are also scored. `model` is the class of a model of your own. `shares_ids`
     says whether equal ids here and in the run mean the same slides and patients; by default their contents
@@ -151,6 +152,8 @@ def _opened(
     file_options: dict[str, Any],
 ) -> Iterator[_Slides]:
     levels = run.settings.magnifications
+    if isinstance(slides, str | os.PathLike) and any(Path(slides).glob("*.lance")):
+        slides = open_store(slides)
     if isinstance(slides, Store):
         store = run.as_trained(slides)
         yield _Slides(store, store.roster, contents_of(store.records), unusable_slides(store, [levels]))

@@ -103,6 +103,9 @@ class Predictor(ABC):
         )
         return store.filtered(**vars(self.settings.patch_filter))
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     def new_model(self, task: Task) -> "Model":
         settings = self.settings
         return self.model_class(settings.recipe.width, task, settings.magnifications, **settings.options)
