@@ -30,7 +30,8 @@ head=$(getent ahostsv4 "$SLURMD_NODENAME" | awk '{print $1; exit}')
 port=$((20000 + SLURM_JOB_ID % 10000))
 node=(--block --disable-usage-stats --num-cpus="$SLURM_CPUS_PER_TASK" --object-store-memory=200000000)
 
-PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local} HOME=$scratch \
+export PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}
+HOME=$scratch \
   ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false \
   --temp-dir="$scratch" "${node[@]}" &
 for _ in $(seq 120); do
