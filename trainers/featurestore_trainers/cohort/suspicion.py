@@ -54,7 +54,8 @@ def _by_columns(
 
 def _by_stems(cases: Sequence[Case]) -> Iterator[Suspicion]:
     for pattern in (*_STEM_PATTERNS, _LAST_PART):
-        matches = [(re.match(pattern, slide), slide, case) for case in cases for slide in case.slides]
+        stem_of = re.compile(pattern).match
+        matches = [(stem_of(slide), slide, case) for case in cases for slide in case.slides]
         stems = [((match[1] if match else slide).casefold(), case) for match, slide, case in matches]
         kinds = {stem for stem, _ in stems}
         groups = _shared(stems, len(kinds) >= 2 * _MIN_PATIENTS and all(re.search(r"\d", k) for k in kinds))

@@ -82,7 +82,7 @@ def predict(
     """
     file_options = {"encoder": encoder, "weights": weights, "mpp": mpp, "force_mpp": force_mpp}
     if not isinstance(run, Predictor) or model is not None:
-        run = open_model(run.folder if isinstance(run, Predictor) else run, model)
+        run = open_model(run, model)
     task = run.task
     ensemble, settings, result = Ensemble(run, fold, device, max_patches), run.settings, Predictions()
     with _opened(run, slides, device, file_options) as found:
